@@ -1,0 +1,96 @@
+"""Reports to and from files."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+
+from autograd_probe.codec import decode
+from autograd_probe.report import FORMAT, Report
+
+ENDINGS = (".json", ".html", ".svg", ".png", ".dot", ".md", ".txt")
+LARGEST_FILE = 256 * 2**20
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Open a report that was saved as JSON. Needs neither torch nor the source files."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+        return _parse(content)
+    except RecursionError:
+        raise ValueError(f"{os.fspath(path)}: nested too deeply to be a report") from None
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _parse(content: bytes) -> Report:
+    if len(content) > LARGEST_FILE:
+        raise ValueError(f"larger than the limit of {LARGEST_FILE // 2**20} MiB")
+    if not content.strip():
+        raise ValueError("the file is empty")
+    try:
+        data = json.loads(content)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"cut off, or not JSON ({error})") from None
+    if not isinstance(data, dict) or type(data.get("format")) is not int or "findings" not in data:
+        raise ValueError("not an autograd_probe report")
+    if data["format"] > FORMAT:
+        raise ValueError(f"format {data['format']} is newer than this release reads ({FORMAT}); upgrade autograd_probe")
+    return decode(Report, data)
+
+
+def save(report: Report, path: str | os.PathLike[str], *, loss: str | None = None, depth: int | None = None) -> None:
+    ending = ending_of(path)
+    if ending == ".json":
+        content = json.dumps(report.to_dict(), allow_nan=False).encode() + b"\n"
+    else:
+        from autograd_probe.render import render
+
+        content = render(report, ending, loss=loss, depth=depth)
+    _replace(Path(path), content)
+
+
+def ending_of(path: str | os.PathLike[str]) -> str:
+    ending = Path(path).suffix.lower()
+    if ending not in ENDINGS:
+        raise ValueError(f"{os.fspath(path)}: unknown file ending {ending!r}; use one of {' '.join(ENDINGS)}")
+    return ending
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise now what saving to `path` would raise later."""
+    if ending_of(path) in (".svg", ".png"):
+        from autograd_probe.render.layout import require_graphviz
+
+        require_graphviz()
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"cannot write {os.fspath(path)}: it is a folder")
+    trial = _beside(Path(path))
+    try:
+        trial.touch(exist_ok=False)
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+    trial.unlink()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A reader, or a job that is killed halfway, sees the old file or the new one."""
+    draft = _beside(path)
+    try:
+        try:
+            draft.write_bytes(content)
+            os.replace(draft, os.path.realpath(path))
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+
+
+def _beside(path: Path) -> Path:
+    return Path(os.path.realpath(path)).with_name(f".autograd-probe-{secrets.token_hex(6)}.tmp")
+
+
+def _cannot_write(path: str | os.PathLike[str], error: OSError) -> OSError:
+    cause = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+    return type(error)(f"cannot write {os.fspath(path)}: {cause}")
