@@ -1,0 +1,49 @@
+"""How a place in the source is written."""
+
+import os
+import re
+
+from autograd_probe.render.strings import clean
+from autograd_probe.report import Excerpt, Site
+
+_PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_CELL = re.compile(r"<ipython-input-(\d+)-\w+>|(?:.*[/\\])?ipykernel_\d+[/\\]\d+\.py")
+
+
+def location(excerpt: Excerpt) -> str:
+    """`file:line`, from the working directory or, for a library, from its package."""
+    return f"{_short_path(excerpt.file)}:{excerpt.line}" if excerpt.file else "unknown line"
+
+
+def brief_location(excerpt: Excerpt, home: str = "") -> str:
+    """For a table's cell or a picture's label: `line 27` in the file `home`, otherwise `model.py:27`."""
+    if not excerpt.file:
+        return "unknown line"
+    if excerpt.file == home:
+        return f"line {excerpt.line}"
+    return f"{os.path.basename(_short_path(excerpt.file))}:{excerpt.line}"
+
+
+def site_heading(site: Site) -> str:
+    return location(site) + (f", in {clean(site.module)}" if site.module else "")
+
+
+def _short_path(file: str) -> str:
+    if cell := _CELL.fullmatch(file):
+        return f"In[{cell[1]}]" if cell[1] else _kernel_cell(file)
+    if package := _PACKAGES.match(file):
+        return clean(file[package.end() :])
+    try:
+        return clean(file.removeprefix(os.path.join(os.getcwd(), "")))
+    except OSError:  # the working directory has been deleted
+        return clean(file)
+
+
+def _kernel_cell(file: str) -> str:
+    """A kernel compiles each cell under the name of a temporary file that does not exist."""
+    import builtins
+
+    shell = getattr(builtins, "get_ipython", lambda: None)()
+    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    label = describe(file) if describe else None
+    return clean(label[1]) if label else "cell"

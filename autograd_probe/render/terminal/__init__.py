@@ -1,0 +1,1 @@
+"""The parts of the text report. `render.text` puts them together."""

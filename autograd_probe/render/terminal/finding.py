@@ -1,0 +1,99 @@
+"""A finding: the verdict, the lines in the order in which they ran, then the repair."""
+
+from autograd_probe.render.locations import location, site_heading
+from autograd_probe.render.strings import clean, head, pad, shorten, tail, width, wrap
+from autograd_probe.render.terminal.style import COLUMNS, Paint, hanging
+from autograd_probe.report import Excerpt, Finding, Site
+
+_NARROWEST_LABEL = 40
+
+
+def finding_lines(finding: Finding, paint: Paint) -> list[str]:
+    tag = clean(f"{finding.severity}[{finding.code}]")
+    first, *rest = hanging(f"{tag}: ", finding.message, indent=2)
+    lines = [paint(tag, finding.severity) + paint(first[len(tag) :], "strong")]
+    lines += [paint(line, "strong") for line in rest]
+    if finding.sites:
+        lines += ["", *site_lines(finding, paint)]
+    if finding.notes or finding.help:
+        lines.append("")
+    for kind, entries in (("note", finding.notes), ("help", finding.help)):
+        for entry in entries:
+            lines += _advice(kind, entry, paint)
+    return lines
+
+
+def site_lines(finding: Finding, paint: Paint) -> list[str]:
+    role_width = max([6, *(width(_role(site)) for site in finding.sites)])
+    numbers = [excerpt.line for site in finding.sites for excerpt in (site, site.library) if excerpt]
+    gutter = max([7, *(len(str(number)) + 2 for number in numbers)])
+    lines = []
+    for site in finding.sites:
+        first, *rest = wrap(site_heading(site), COLUMNS - role_width - 4)
+        lines.append(f"  {paint(pad(_role(site), role_width), 'strong')}  {first}")
+        lines += [" " * (role_width + 4) + line for line in rest]
+        lines += _excerpt(site, site.label, gutter, finding.severity, paint)
+        if site.library:
+            lines.append(" " * (role_width + 4) + f"inside {location(site.library)}")
+            lines += _excerpt(site.library, "", gutter, finding.severity, paint)
+    return lines
+
+
+def _role(site: Site) -> str:
+    return shorten(clean(site.role), 16)
+
+
+def _advice(kind: str, entry: str, paint: Paint) -> list[str]:
+    prose, *code = entry.split("\n")
+    lead = f"  {kind}: "
+    # What follows a colon is often code to paste, so it moves to a line of its own before it is broken.
+    before, colon, after = clean(prose).partition(": ")
+    if colon and width(lead + prose) > COLUMNS >= width(lead + after):
+        lines = [*hanging(lead, before + ":"), " " * len(lead) + after]
+    else:
+        lines = hanging(lead, prose)
+    lines[0] = lines[0].replace(kind, paint(kind, kind), 1)
+    return lines + [(" " * (len(lead) + 2) + clean(line)).rstrip() for line in code]
+
+
+def _excerpt(excerpt: Excerpt, label: str, gutter: int, style: str, paint: Paint) -> list[str]:
+    bar = paint(" " * gutter + " |", "faint") + " "
+    room = max(COLUMNS - gutter - 3, _NARROWEST_LABEL)
+    label = clean(label)
+    if not excerpt.source.strip():
+        return [bar + paint(line, style) for line in wrap(label, room) if line]
+    before, marked, after = _window(*split_source(excerpt), room)
+    lines = [paint(f"{excerpt.line:>{gutter}} |", "faint") + " " + (before + marked + after).rstrip()]
+    indent, carets = width(before), "^" * width(marked)
+    beside = room - indent - len(carets) - 1
+    if carets and (width(label) <= beside or beside >= _NARROWEST_LABEL):
+        first, *rest = wrap(label, max(beside, 1))
+        lines.append(bar + " " * indent + paint(f"{carets} {first}".rstrip(), style))
+        return lines + [bar + " " * (indent + len(carets) + 1) + paint(line, style) for line in rest]
+    if carets:
+        lines.append(bar + " " * indent + paint(carets, style))
+    indent = max(0, min(indent, room - width(label)))
+    return lines + [bar + " " * indent + paint(line, style) for line in wrap(label, room - indent) if line]
+
+
+def split_source(excerpt: Excerpt) -> tuple[str, str, str]:
+    """The source before, in and after the underline. With no columns, the whole statement is underlined."""
+    source = excerpt.source.rstrip()
+    start, end = max(excerpt.start, 0), min(excerpt.end, len(source))
+    if start >= end:
+        start, end = len(source) - len(source.lstrip()), len(source)
+    return clean(source[:start]), clean(source[start:end]), clean(source[end:])
+
+
+def _window(before: str, marked: str, after: str, room: int) -> tuple[str, str, str]:
+    """Fit a long line by dropping its indentation, then what is farthest from the underline."""
+    if width(before + marked + after) > room:
+        before = before.lstrip()
+    spare = max(room - width(marked + after), min(20, room - width(marked) - 1), 1)
+    if width(before) > spare:
+        before = "…" + tail(before, spare - 1)
+    room -= width(before)
+    if width(marked + after) <= room:
+        return before, marked, after
+    kept = head(marked + after, room - 1)
+    return before, kept[: len(marked)], kept[len(marked) :] + "…"

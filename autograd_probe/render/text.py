@@ -1,0 +1,47 @@
+"""The report as text for a terminal or a log."""
+
+import os
+
+from autograd_probe.render.summary import verdict
+from autograd_probe.render.terminal.finding import finding_lines
+from autograd_probe.render.terminal.flow import flow_blocks
+from autograd_probe.render.terminal.style import hanging, painter
+from autograd_probe.render.terminal.timeline import timeline_blocks
+from autograd_probe.report import Finding, Report
+
+
+def finding_text(finding: Finding, *, colour: bool = False) -> str:
+    return "\n".join(finding_lines(finding, painter(colour)))
+
+
+def flow_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
+    """The formulas and tables. It holds no count of iterations, so a loop that does the same gives the same text."""
+    return _joined(flow_blocks(report, loss, depth, painter(colour)))
+
+
+def report_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
+    paint = painter(colour)
+    return _joined(
+        [
+            *(finding_lines(finding, paint) for finding in report.findings),
+            *flow_blocks(report, loss, depth, paint),
+            *timeline_blocks(report.timeline, paint),
+            [line for limit in report.limits for line in hanging("limit: ", limit)],
+            hanging("", verdict(report)),
+        ]
+    )
+
+
+def wants_colour(stream: object) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR"):
+        return True
+    try:
+        return os.environ.get("TERM") != "dumb" and bool(getattr(stream, "isatty", bool)())
+    except (OSError, ValueError):  # closed
+        return False
+
+
+def _joined(blocks: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(block) for block in blocks if block)
