@@ -1,0 +1,26 @@
+"""A report as text, Markdown, a picture or a page. Each format is imported only when it is asked for."""
+
+from autograd_probe.report import Report
+
+_ENDINGS = (".html", ".svg", ".png", ".dot", ".md", ".txt")
+
+
+def render(report: Report, ending: str, *, loss: str | None = None, depth: int | None = None) -> bytes:
+    """The content of a file with this ending. `loss` shows one loss alone; `depth` unfolds modules to that level."""
+    if ending == ".txt":
+        from autograd_probe.render.text import report_text
+
+        return (report_text(report, loss=loss, depth=depth) + "\n").encode()
+    if ending == ".md":
+        from autograd_probe.render.markdown import report_markdown
+
+        return report_markdown(report, loss=loss, depth=depth).encode()
+    if ending == ".html":
+        from autograd_probe.render.page import page_html
+
+        return page_html(report, loss=loss, depth=depth).encode()
+    if ending in (".svg", ".png", ".dot"):
+        from autograd_probe.render.picture import report_picture
+
+        return report_picture(report, ending[1:], loss=loss, depth=depth)
+    raise ValueError(f"unknown file ending {ending!r}; use one of {' '.join(_ENDINGS)}")

@@ -22,6 +22,20 @@ MEANINGS = {
     "cut": "it fed the loss, but that line cut the path",
     "frozen": "it fed the loss and is frozen; no gradient passes it",
 }
+# Beside the word, so that a state never depends on colour alone.
+MARKS = {
+    "applied": "✓",
+    "skipped": "↷",
+    "cleared": "✕",
+    "waiting": "○",
+    "maybe-zero": "≈",
+    "weight-0": "∅",
+    "excluded": "⊘",
+    "reached": "!",
+    "through": "❄\ufe0e",  # the selector asks for the plain glyph, not the emoji
+    "cut": "✂\ufe0e",
+    "frozen": "❄\ufe0e",
+}
 _RANKS = {state: rank for rank, state in enumerate(STATES)}
 
 
@@ -43,10 +57,13 @@ class Cell(NamedTuple):
 
     def text(self, optimizers: tuple[str, ...]) -> str:
         """The optimizer is named only where the row has several."""
+        return self.words(len(optimizers) > 1)
+
+    def words(self, names_optimizer: bool) -> str:
         phrases = []
         for (state, by, place), count in self.outcomes:
             phrase = WORDS.get(state, state)
-            phrase += f" by {by}" if by and len(optimizers) > 1 else ""
+            phrase += f" by {by}" if by and names_optimizer else ""
             phrase += f", {place}" if place else ""
             phrases.append(phrase + (f" ({count} of {self.size})" if count < self.size else ""))
         return "; ".join(phrases) or "-"

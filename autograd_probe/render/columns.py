@@ -23,6 +23,10 @@ class Formula:
     loss: Loss
     terms: list[str]  # with families folded
 
+    @property
+    def text(self) -> str:
+        return self.loss.name + (" = " + " + ".join(self.terms) if self.terms else "")
+
 
 def choose_columns(report: Report, loss: str | None = None) -> list[Column]:
     """The outermost named terms, or the one loss or family that is asked for."""

@@ -19,6 +19,10 @@ def verdict(report: Report) -> str:
     return "Nothing was recorded: no module, backward() or optimizer step ran inside the probe."
 
 
+def versions(report: Report) -> str:
+    return ", ".join(f"{name} {version}" for name, version in report.versions.items())
+
+
 def iteration_title(iteration: Iteration) -> str:
     return f"iteration {iteration.first}" + (f" and {iteration.count - 1:,} like it" if iteration.count > 1 else "")
 

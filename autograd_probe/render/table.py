@@ -1,6 +1,6 @@
 """The loss-by-module table that every view starts from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from autograd_probe.render.cells import Fortune, fortunes
@@ -44,6 +44,16 @@ def flow_table(report: Report, loss: str | None = None, depth: int | None = None
 def check_depth(depth: int | None) -> None:
     if depth is not None and (type(depth) is not int or depth < 1):
         raise ValueError(f"depth is {depth!r}; use 1 for the outermost modules, 2 for their children, and so on")
+
+
+def telling_rows(rows: list[Row]) -> list[Row]:
+    """Where not all fit, those whose states are rarest, so that an odd one is never the one left out."""
+    if len(rows) <= MOST_ROWS:
+        return rows
+    states = {row: tuple(cell.state for cell in row.fortune.cells) for row in rows}
+    frequency = Counter(states.values())
+    kept = set(sorted(rows, key=lambda row: frequency[states[row]])[:MOST_ROWS])
+    return [row for row in rows if row in kept]
 
 
 def largest_alike(tree: list[Branch], depth: int) -> list[Branch]:

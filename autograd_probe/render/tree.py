@@ -24,6 +24,9 @@ class Branch:
     def parameters(self) -> list[Parameter]:
         return [branch.parameter for branch in walk([self]) if branch.parameter]
 
+    def has_submodules(self) -> bool:
+        return any(child.parameter is None for child in self.children)
+
 
 def grow(report: Report, fortunes: dict[str, Fortune]) -> list[Branch]:
     """The outermost branches. Anything whose parent is unknown is one of them."""

@@ -1,12 +1,10 @@
 """The formulas, the flow table and what was measured."""
 
-from collections import Counter
-
 from autograd_probe.render.columns import Formula, formulas
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, norm, number, saved_for_backward, unmeasured
 from autograd_probe.render.strings import clean, counted, pad, width
-from autograd_probe.render.table import MOST_ROWS, Row, Table, flow_table
+from autograd_probe.render.table import Row, Table, flow_table, telling_rows
 from autograd_probe.render.terminal.grid import GridRow, grid_lines
 from autograd_probe.render.terminal.style import COLUMNS, Paint, hanging
 from autograd_probe.report import Report
@@ -19,7 +17,7 @@ def flow_blocks(report: Report, loss: str | None, depth: int | None, paint: Pain
     table = flow_table(report, loss, depth)
     if not report.losses:
         return []
-    rows = table.rows if depth else _telling_rows(table.rows)
+    rows = table.rows if depth else telling_rows(table.rows)
     return [
         _formulas(formulas(report, loss), paint),
         _fates(table, rows, paint),
@@ -29,19 +27,9 @@ def flow_blocks(report: Report, loss: str | None, depth: int | None, paint: Pain
     ]
 
 
-def _telling_rows(rows: list[Row]) -> list[Row]:
-    """Where not all fit, those whose states are rarest, so that an odd one is never the one left out."""
-    if len(rows) <= MOST_ROWS:
-        return rows
-    states = {row: tuple(cell.state for cell in row.fortune.cells) for row in rows}
-    frequency = Counter(states.values())
-    kept = set(sorted(rows, key=lambda row: frequency[states[row]])[:MOST_ROWS])
-    return [row for row in rows if row in kept]
-
-
 def _formulas(entries: list[Formula], paint: Paint) -> list[str]:
     shown = entries[:_MOST_FORMULAS]
-    texts = [clean(entry.loss.name + (" = " + " + ".join(entry.terms) if entry.terms else "")) for entry in shown]
+    texts = [clean(entry.text) for entry in shown]
     places = [location(entry.loss.site) if entry.loss.site else "" for entry in shown]
     room = COLUMNS - 4 - max(map(width, places), default=0)
     column = max((width(text) for text in texts if width(text) <= room), default=0)

@@ -1,0 +1,52 @@
+"""The iterations on the page. A bracket spans from a save, or from the backward that freed it, to its failed use."""
+
+from autograd_probe.render.locations import location
+from autograd_probe.render.page.markup import Markup, tag
+from autograd_probe.render.summary import iteration_title, moment_subject
+from autograd_probe.report import Iteration, Moment
+
+_ROLES = {
+    "saved": "saved here",
+    "write": "changed here",
+    "freed": "freed here",
+    "raised": "needed here; raised",
+}
+
+
+def timeline_section(timeline: list[Iteration]) -> Markup:
+    iterations = [iteration for iteration in timeline if iteration.moments]
+    if not iterations:
+        return Markup()
+    failed = [iteration for iteration in iterations if any(moment.role for moment in iteration.moments)]
+    opened = failed[-1] if failed else max(iterations, key=lambda iteration: iteration.count)
+    blocks = [_iteration(iteration, iteration is opened) for iteration in iterations]
+    return tag("section", tag("h2", "Timeline"), *blocks, id="timeline")
+
+
+def _iteration(iteration: Iteration, is_open: bool) -> Markup:
+    marked = [index for index, moment in enumerate(iteration.moments) if moment.role]
+    first, last = (marked[0], marked[-1]) if len(marked) > 1 else (0, -1)
+    rows = [
+        _moment(
+            moment, "span" + " first" * (index == first) + " last" * (index == last) if first <= index <= last else ""
+        )
+        for index, moment in enumerate(iteration.moments)
+    ]
+    return tag(
+        "details",
+        tag("summary", iteration_title(iteration)),
+        tag("div", tag("table", *rows), class_="scroll"),
+        open="open" * is_open,
+    )
+
+
+def _moment(moment: Moment, span: str) -> Markup:
+    place = tag("td", location(moment.site), title=moment.site.source.strip(), class_="place") if moment.site else None
+    return tag(
+        "tr",
+        place or tag("td"),
+        tag("th", moment.kind, scope="row"),
+        tag("td", tag("code", moment_subject(moment)), " ", tag("span", moment.detail, class_="faint")),
+        tag("td", _ROLES.get(moment.role, moment.role), class_="role"),
+        class_=f"{span} {moment.role if moment.role in _ROLES else ''}".strip(),
+    )

@@ -1,0 +1,48 @@
+"""Graphviz pictures: the flow graph, and the way from a loss to an error."""
+
+import contextlib
+from collections.abc import Callable
+
+from autograd_probe.render.layout import LayoutError, lay_out
+from autograd_probe.render.picture.diagram import flow_diagram
+from autograd_probe.render.picture.dot import dot_source
+from autograd_probe.render.summary import verdict
+from autograd_probe.render.table import Table, flow_table
+from autograd_probe.report import Finding, Report
+
+MOST_MODULES = 30
+MOST_MODULES_ON_REQUEST = 150  # with depth=
+FEWEST_MODULES = 8  # after a layout has failed
+
+
+def report_picture(report: Report, kind: str, *, loss: str | None = None, depth: int | None = None) -> bytes:
+    """The flow graph as `svg`, `png` or `dot`, beside the first error's picture if there is one."""
+    table = flow_table(report, loss, depth)
+    error = next((finding for finding in report.findings if finding.path), None)
+
+    def source(most: int) -> str:
+        diagram = flow_diagram(report, table, depth, most) if report.losses else None
+        return dot_source(diagram, error, "" if diagram or error else verdict(report))
+
+    return _drawn(source, kind, depth)
+
+
+def flow_svg(report: Report, table: Table, depth: int | None) -> str:
+    return _inline(_drawn(lambda most: dot_source(flow_diagram(report, table, depth, most), None), "svg", depth))
+
+
+def error_svg(finding: Finding) -> str:
+    return _inline(lay_out(dot_source(None, finding), "svg"))
+
+
+def _drawn(source: Callable[[int], str], kind: str, depth: int | None) -> bytes:
+    first = source(MOST_MODULES_ON_REQUEST if depth else MOST_MODULES)
+    if kind == "dot":
+        return first.encode()
+    with contextlib.suppress(LayoutError):
+        return lay_out(first, kind)
+    return lay_out(source(FEWEST_MODULES), kind)
+
+
+def _inline(svg: bytes) -> str:
+    return svg[svg.index(b"<svg") :].decode()

@@ -1,0 +1,138 @@
+"""Draws the flow graph. Nodes and arrows have the class `loss-N` for each column that they belong to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from graphviz import Digraph
+
+from autograd_probe.render.palette import ALARM, FAINT, INK, PAPER, SHADE, loss_colours
+from autograd_probe.render.picture.cards import card, look, numbers
+from autograd_probe.render.picture.diagram import Arrow, Diagram
+from autograd_probe.render.picture.labels import badge, cell, label, table, text
+from autograd_probe.render.picture.order import levels
+from autograd_probe.render.picture.parts import Part
+
+WIDEST_BUNDLE = 3  # more losses than this share one arrow
+_MOST_LINKS = 3  # an optimizer with more boxes is named in them, since its arrows would cross everything
+_MOST_OPTIMIZERS = 8
+_WIDEST_FAN = 4  # a box that more arrows enter is stretched, so that they arrive side by side
+
+_LOOKS = {
+    "trained": {"style": "rounded,filled", "color": INK, "fillcolor": PAPER, "penwidth": "1.3"},
+    "cleared": {"style": "rounded,filled,dashed", "color": INK, "fillcolor": PAPER, "penwidth": "1.3"},
+    "frozen": {"style": "filled", "color": FAINT, "fillcolor": SHADE},
+    "unreached": {"style": "rounded,filled,dotted", "color": FAINT, "fillcolor": PAPER, "penwidth": "1.3"},
+    "freed": {"style": "filled", "color": ALARM, "fillcolor": PAPER, "peripheries": "2"},
+}
+_STROKES = {
+    "flow": {},
+    "cut": {"style": "dashed", "arrowhead": "tee", "arrowsize": "1.4"},
+    "excluded": {"style": "dotted", "arrowhead": "odot"},
+    "freed": {"arrowhead": "box"},
+}
+
+
+def draw_flow(graph: Digraph, diagram: Diagram, wide: bool) -> None:
+    ids: dict[Part | int, str] = {index: f"loss{index}" for index in range(len(diagram.columns))}
+    ids |= {part: f"module{index}" for index, part in enumerate(diagram.parts)}
+    with graph.subgraph(graph_attr={"rank": "same"}) as row:
+        for index in range(len(diagram.columns)):
+            _draw_loss(row, ids[index], index, diagram)
+
+    linked, unlinked = optimizers(diagram)
+    for part in diagram.parts:
+        columns = {index for index in range(len(diagram.columns)) if part.states(index)}
+        columns.update(index for arrow, taken in diagram.arrows.items() if arrow.target is part for index in taken)
+        kind = look(part, diagram)
+        style = _LOOKS[kind] | _classes(f"module {kind}", columns)
+        if (senders := len({arrow.source for arrow in diagram.arrows if arrow.target is part})) > _WIDEST_FAN:
+            style["height" if wide else "width"] = f"{(0.45 if wide else 0.6) * senders:g}"
+        graph.node(ids[part], label(card(part, diagram, unlinked)), style)
+
+    level = _levels(diagram)
+    for arrow, taken in diagram.arrows.items():
+        _draw_arrow(
+            graph, ids[arrow.source], ids[arrow.target], arrow, taken, level[arrow.target] < level[arrow.source]
+        )
+    for index, (name, boxes) in enumerate(linked.items()):
+        applied = {ids[part]: _applied(part, name, diagram) for part in boxes}
+        _draw_optimizer(graph, f"optimizer{index}", name, diagram.optimizer_types.get(name, ""), applied)
+
+
+def is_wide(diagram: Diagram) -> bool:
+    """Whether it reads better from left to right, with its many losses or heads one under the other."""
+    sizes = Counter(_levels(diagram).values())
+    return max(sizes.values(), default=0) > max(5, len(sizes))
+
+
+def optimizers(diagram: Diagram) -> tuple[dict[str, list[Part]], set[str]]:
+    """Those that get a node, with their boxes, and those that don't."""
+    owned = defaultdict(list)
+    for part in diagram.parts:
+        for name in dict.fromkeys(name for fortune in part.fortunes for name in fortune.optimizers):
+            owned[name].append(part)
+    linked = {name: parts for name, parts in owned.items() if len(parts) <= _MOST_LINKS}
+    linked = linked if len(linked) <= _MOST_OPTIMIZERS else {}
+    return linked, set(owned) - set(linked)
+
+
+def _levels(diagram: Diagram) -> dict[Part | int, int]:
+    after: dict[Part | int, list[Part | int]] = defaultdict(list)
+    for arrow in diagram.arrows:
+        after[arrow.source].append(arrow.target)
+    return levels([*range(len(diagram.columns)), *diagram.parts], after, lambda *_: True)
+
+
+def _draw_loss(graph: Digraph, node: str, index: int, diagram: Diagram) -> None:
+    rows = [[badge(index), cell(text(diagram.columns[index].name, size=13, bold=True, columns=26))]]
+    if caption := diagram.captions[index]:
+        rows.append([cell(text(caption, colour=FAINT, size=9, columns=40), span=2)])
+    style = {"style": "rounded,filled", "color": loss_colours(index)[0], "fillcolor": PAPER, "penwidth": "2.5"}
+    graph.node(node, label(table(rows)), style | _classes("loss", [index]))
+
+
+def _draw_arrow(graph: Digraph, source: str, target: str, arrow: Arrow, columns: list[int], backwards: bool) -> None:
+    remark = {"cut": f"cut, {arrow.place}", "excluded": "not in inputs=", "freed": "freed"}.get(arrow.kind, "")
+    for position, bundle in enumerate(_bundles(columns)):
+        words = [f"losses {numbers(bundle)}"] if len(bundle) > 1 else []
+        words += [remark] if remark and position == 0 else []
+        style = _stroke(bundle, 2.0) | _STROKES[arrow.kind] | _classes(arrow.kind, bundle)
+        if backwards:
+            style["constraint"] = "false"
+        caption = table([[cell(text(word, size=10, bold=word == remark))] for word in words], spacing=3)
+        graph.edge(source, target, label(caption) if words else None, style)
+
+
+def _draw_optimizer(graph: Digraph, node: str, name: str, kind: str, applied: dict[str, list[int]]) -> None:
+    rows = [[cell(text(name, colour=PAPER, size=12, bold=True, columns=26), align="center")]]
+    rows += [[cell(text(kind, colour=PAPER, size=9), align="center")]] if kind else []
+    columns = {column for taken in applied.values() for column in taken}
+    style = {"style": "rounded,filled", "color": INK, "fillcolor": INK}
+    graph.node(node, label(table(rows, spacing=0)), style | _classes("optimizer", columns))
+    for source, taken in applied.items():
+        for bundle in _bundles(taken):
+            graph.edge(source, node, None, _stroke(bundle, 1.1) | {"arrowhead": "empty"} | _classes("step", bundle))
+        if not taken:
+            graph.edge(source, node, None, {"color": FAINT, "style": "dotted", "dir": "none"} | _classes("owns", []))
+
+
+def _applied(part: Part, optimizer: str, diagram: Diagram) -> list[int]:
+    return [
+        column
+        for column in range(len(diagram.columns))
+        if any(o.state == "applied" and o.by == optimizer for f in part.fortunes for o, _ in f.cells[column].outcomes)
+    ]
+
+
+def _bundles(columns: list[int]) -> list[list[int]]:
+    return [columns] if len(columns) > WIDEST_BUNDLE else [[column] for column in columns]
+
+
+def _stroke(bundle: list[int], width: float) -> dict[str, str]:
+    if len(bundle) > 1:
+        return {"color": FAINT, "penwidth": f"{2 * width:g}"}
+    return {"color": loss_colours(bundle[0])[0], "penwidth": f"{width:g}"}
+
+
+def _classes(kind: str, columns: Iterable[int]) -> dict[str, str]:
+    return {"class": " ".join([kind, *(f"loss-{column}" for column in sorted(columns))])}

@@ -1,0 +1,46 @@
+"""Graphviz's HTML-like labels. Users' text gets into a picture only through `text`."""
+
+from html import escape
+
+from autograd_probe.render.palette import INK, loss_colours
+from autograd_probe.render.strings import clean, shorten, wrap
+
+SANS = "Helvetica,Arial,sans-serif"
+MONO = "Menlo,Consolas,DejaVu Sans Mono,monospace"
+
+
+def text(
+    words: str, *, colour: str = INK, size: int = 11, bold: bool = False, face: str = "", columns: int = 36
+) -> str:
+    """At most three lines of about `columns` characters."""
+    lines = wrap(shorten(clean(words), 3 * columns - 8), columns)
+    # A browser sets text a little wider than Graphviz measures it. The spaces also keep a blank line legal.
+    padded = (_literal(line) + " " * ((len(line) + 4) // 8 if line else 1) for line in lines)
+    marked = (f"<b>{line}</b>" if bold else line for line in padded)
+    font = f'<font color="{colour}" point-size="{size}"' + (f' face="{face}">' if face else ">")
+    return font + "<br/>".join(marked) + "</font>"
+
+
+def _literal(line: str) -> str:
+    # After parsing the label, Graphviz expands \N and its kin.
+    return escape(line, quote=False).replace("\\", "\\\\")
+
+
+def cell(content: str, *, span: int = 1, align: str = "left", extra: str = "") -> str:
+    attributes = f'align="{align}" balign="{align}"' + (f' colspan="{span}"' if span > 1 else "")
+    return f"<td {f'{attributes} {extra}'.strip()}>{content}</td>"
+
+
+def badge(column: int) -> str:
+    fill, ink = loss_colours(column)
+    number = text(str(column + 1), colour=ink, size=9, bold=True)
+    return cell(number, align="center", extra=f'bgcolor="{fill}" width="19" height="17" fixedsize="true"')
+
+
+def table(rows: list[list[str]], *, spacing: int = 2) -> str:
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+    return f'<table border="0" cellborder="0" cellspacing="{spacing}" cellpadding="1">{body}</table>'
+
+
+def label(content: str) -> str:
+    return f"<{content}>"
