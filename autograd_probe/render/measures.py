@@ -75,7 +75,7 @@ def saved_for_backward(report: Report) -> list[tuple[str, str, str]]:
             children[module.parent].append(module.name)
 
     def largest(parent: str, limit: int) -> list[str]:
-        return sorted(children[parent][::-1], key=lambda name: -totals[name][0])[:limit]
+        return sorted(children[parent], key=lambda name: totals[name][0])[::-1][:limit]
 
     outermost = largest("", 8)
     names = [name for outer in outermost for name in (outer, *largest(outer, 4 if len(outermost) < 4 else 0))]

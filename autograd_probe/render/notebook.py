@@ -8,7 +8,7 @@ from autograd_probe.report import Report
 
 # The sandboxed page can't reach its frame, so it posts its height. Where handlers are stripped, the frame scrolls.
 _FOLLOW_HEIGHT = (
-    "addEventListener('message', ({source, data}) => {"
+    "window.addEventListener('message', ({source, data}) => {"
     " if (source === this.contentWindow && data.pageHeight) this.style.height = Number(data.pageHeight) + 'px' });"
     " this.contentWindow.postMessage('measure', '*')"
 )

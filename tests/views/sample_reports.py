@@ -29,6 +29,11 @@ AWKWARD = [
     "two\nlines\x1b[31m\x00\ud800",
 ]
 
+TASKS = [
+    *("box", "cls", "obj", "mask", "joints", "depth", "normal", "edge", "flow", "parts"),
+    *("pose", "centre", "size", "angle", "iou", "focal", "aux", "anchor", "identity", "track"),
+]
+
 
 def site(line, source="", mark="", **more):
     start = source.find(mark) if mark else 0
@@ -137,6 +142,29 @@ def spoiled():
         Moment("backward", "rebuild_loss", site=raised, role="raised"),
     ]
     report.timeline.append(Iteration(moments, first=2))
+    return report
+
+
+def every_look():
+    """One loss, and a module for each way in which it can fare."""
+    report = Report(iterations=1, updates=[Update("opt", type="SGD", steps=1)])
+    add_layers(report, ["head", "spare"])
+    add_layers(report, ["critic", "frozen", "old", "teacher", "probe"], optimizer="")
+    fates = [
+        fate("applied", ["head"], "opt"),
+        fate("cleared", ["critic"], line=31),
+        fate("through", ["frozen"]),
+        fate("reached", ["old"]),
+        fate("cut", ["teacher"], line=12),
+        fate("excluded", ["probe"], line=30),
+    ]
+    report.losses = [term("loss", *fates, root=True)]
+    report.edges = [
+        *chain(["head", "frozen", "critic"], ["loss"]),
+        Edge("head", "old", ["loss"], freed=True),
+        Edge("head", "probe", ["loss"]),
+        Edge("", "teacher", ["loss"], cut=site(12)),
+    ]
     return report
 
 

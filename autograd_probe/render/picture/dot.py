@@ -17,7 +17,7 @@ def dot_source(diagram: Diagram | None, error: Finding | None, remark: str = "")
     graph.attr(rankdir="LR" if wide else "TB", nodesep="0.12" if wide else "0.3", ranksep="1.2" if wide else "0.4")
     graph.attr(bgcolor=PAPER, fontname=SANS, pad="0.2", labelloc="b")
     graph.attr("node", shape="box", fontname=SANS, margin="0.1,0.05", height="0.3")
-    graph.attr("edge", fontname=SANS, arrowsize="0.75")
+    graph.attr("edge", fontname=SANS, arrowsize="0.75", tailport="e" if wide else "_")
     if diagram and error:
         with graph.subgraph(name="cluster_error") as sheet:
             heading = text(f"{error.severity}[{error.code}]", colour=ALARM, size=13, bold=True)

@@ -30,11 +30,11 @@ def draw_error(graph: Digraph, finding: Finding) -> None:
     nodes = finding.path
     if len(nodes) > _MOST_NODES:  # the ends matter: the loss, and the failure
         nodes = nodes[: _MOST_NODES // 2] + nodes[-_MOST_NODES // 2 :]
-        graph.node("left_out", label(text(f"{len(finding.path) - len(nodes):,} more, not drawn")), _LOOKS["skipped"])
+        graph.node("left_out", label(text(f"{len(finding.path) - len(nodes):,} more, not drawn")), **_LOOKS["skipped"])
     names = {node.id: f"stop{index}" for index, node in enumerate(nodes)}
     kinds = {node.id: node.kind for node in nodes}
     for node in nodes:
-        graph.node(names[node.id], label(_card(node)), _LOOKS.get(node.kind, _PLAIN))
+        graph.node(names[node.id], label(_card(node)), **_LOOKS.get(node.kind, _PLAIN))
         for target in [target for target in dict.fromkeys(node.next) if target in names][:_MOST_ARROWS]:
             if node.kind in _DEEDS:
                 deed = table([[cell(text(_DEEDS[node.kind], colour=ALARM, size=10, bold=True))]], spacing=3)
@@ -42,7 +42,7 @@ def draw_error(graph: Digraph, finding: Finding) -> None:
             else:
                 broken = {"style": "dashed", "arrowhead": "tee", "arrowsize": "1.4"} if node.kind == "cut" else {}
                 colour = FAINT if "cut" in (node.kind, kinds[target]) else INK
-                graph.edge(names[node.id], names[target], None, broken, color=colour, penwidth="1.5")
+                graph.edge(names[node.id], names[target], color=colour, penwidth="1.5", **broken)
 
 
 def _card(node: PathNode) -> str:

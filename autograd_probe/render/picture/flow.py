@@ -47,7 +47,7 @@ def draw_flow(graph: Digraph, diagram: Diagram, wide: bool) -> None:
         style = _LOOKS[kind] | _classes(f"module {kind}", columns)
         if (senders := len({arrow.source for arrow in diagram.arrows if arrow.target is part})) > _WIDEST_FAN:
             style["height" if wide else "width"] = f"{(0.45 if wide else 0.6) * senders:g}"
-        graph.node(ids[part], label(card(part, diagram, unlinked)), style)
+        graph.node(ids[part], label(card(part, diagram, unlinked)), **style)
 
     level = _levels(diagram)
     for arrow, taken in diagram.arrows.items():
@@ -86,9 +86,9 @@ def _levels(diagram: Diagram) -> dict[Part | int, int]:
 def _draw_loss(graph: Digraph, node: str, index: int, diagram: Diagram) -> None:
     rows = [[badge(index), cell(text(diagram.columns[index].name, size=13, bold=True, columns=26))]]
     if caption := diagram.captions[index]:
-        rows.append([cell(text(caption, colour=FAINT, size=9, columns=40), span=2)])
+        rows.append([cell(""), cell(text(caption, colour=FAINT, size=9, columns=40))])
     style = {"style": "rounded,filled", "color": loss_colours(index)[0], "fillcolor": PAPER, "penwidth": "2.5"}
-    graph.node(node, label(table(rows)), style | _classes("loss", [index]))
+    graph.node(node, label(table(rows)), **style | _classes("loss", [index]))
 
 
 def _draw_arrow(graph: Digraph, source: str, target: str, arrow: Arrow, columns: list[int], backwards: bool) -> None:
@@ -100,7 +100,7 @@ def _draw_arrow(graph: Digraph, source: str, target: str, arrow: Arrow, columns:
         if backwards:
             style["constraint"] = "false"
         caption = table([[cell(text(word, size=10, bold=word == remark))] for word in words], spacing=3)
-        graph.edge(source, target, label(caption) if words else None, style)
+        graph.edge(source, target, label(caption) if words else None, **style)
 
 
 def _draw_optimizer(graph: Digraph, node: str, name: str, kind: str, applied: dict[str, list[int]]) -> None:
@@ -108,12 +108,12 @@ def _draw_optimizer(graph: Digraph, node: str, name: str, kind: str, applied: di
     rows += [[cell(text(kind, colour=PAPER, size=9), align="center")]] if kind else []
     columns = {column for taken in applied.values() for column in taken}
     style = {"style": "rounded,filled", "color": INK, "fillcolor": INK}
-    graph.node(node, label(table(rows, spacing=0)), style | _classes("optimizer", columns))
+    graph.node(node, label(table(rows, spacing=0)), **style | _classes("optimizer", columns))
     for source, taken in applied.items():
         for bundle in _bundles(taken):
-            graph.edge(source, node, None, _stroke(bundle, 1.1) | {"arrowhead": "empty"} | _classes("step", bundle))
+            graph.edge(source, node, **_stroke(bundle, 1.1) | {"arrowhead": "empty"} | _classes("step", bundle))
         if not taken:
-            graph.edge(source, node, None, {"color": FAINT, "style": "dotted", "dir": "none"} | _classes("owns", []))
+            graph.edge(source, node, **{"color": FAINT, "style": "dotted", "dir": "none"} | _classes("owns", []))
 
 
 def _applied(part: Part, optimizer: str, diagram: Diagram) -> list[int]:

@@ -34,7 +34,9 @@ def cell(content: str, *, span: int = 1, align: str = "left", extra: str = "") -
 def badge(column: int) -> str:
     fill, ink = loss_colours(column)
     number = text(str(column + 1), colour=ink, size=9, bold=True)
-    return cell(number, align="center", extra=f'bgcolor="{fill}" width="19" height="17" fixedsize="true"')
+    # A cell stretches with its column; a table of fixed size inside it doesn't.
+    box = f'border="0" cellspacing="0" cellpadding="0" bgcolor="{fill}" width="19" height="17" fixedsize="true"'
+    return cell(f"<table {box}><tr><td>{number}</td></tr></table>", extra='cellpadding="0"')
 
 
 def table(rows: list[list[str]], *, spacing: int = 2) -> str:

@@ -11,6 +11,7 @@ from autograd_probe.report import Report
 
 _MOST_FORMULAS = 8
 _MOST_COSINES = 8
+_ROOMY = 7  # columns
 
 
 def flow_blocks(report: Report, loss: str | None, depth: int | None, paint: Paint) -> list[list[str]]:
@@ -45,13 +46,17 @@ def _formulas(entries: list[Formula], paint: Paint) -> list[str]:
 def _fates(table: Table, rows: list[Row], paint: Paint) -> list[str]:
     if not rows:
         return ["No parameter takes part in " + ("this loss." if len(table.columns) == 1 else "these losses.")]
-    stepped = any(row.fortune.optimizers for row in rows)
+    owners = {row.fortune.optimizers for row in rows}
+    # In a table of several blocks, one word for all the rows would repeat each of them in the last block.
+    sole = len(table.columns) > _ROOMY and len(owners) == 1 and any(owners)
+    stepped = any(owners) and not sole
     grid = []
     for row in rows:
         optimizers = row.fortune.optimizers
         cells = [(cell.text(optimizers), cell.state) for cell in row.fortune.cells]
         grid.append(GridRow(row.name, cells + [(", ".join(optimizers) or "-", "plain")] * stepped))
     lines = grid_lines("", [column.name for column in table.columns] + ["stepped by"] * stepped, grid, paint)
+    lines += hanging("all stepped by ", ", ".join(*owners)) if sole else []
     if len(rows) < len(table.rows):
         lines.append(f"and {counted(len(table.rows) - len(rows), 'more row')}; depth=1 or the HTML page shows them all")
     return lines
