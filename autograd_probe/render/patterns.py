@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 _NUMBER = re.compile(r"([0-9]{1,9})")
+_MOST_RUNS = 8
 
 Template = tuple[str, ...]
 
@@ -74,4 +75,7 @@ def _written(values: set[str], possible: set[str]) -> str:
     strides = {int(later) - int(earlier) for earlier, later in zip(ordered, ordered[1:], strict=False)}
     if len(runs) > 4 and len(strides) == 1:
         return f"{{{ordered[0]},{ordered[1]},…,{ordered[-1]}}}"
-    return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(run) for run in runs) + "}"
+    pieces = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(run) for run in runs]
+    if len(runs) > _MOST_RUNS:
+        return f"{{{pieces[0]},{pieces[1]},… {len(values)} of {len(possible)}}}"
+    return "{" + ",".join(pieces) + "}"

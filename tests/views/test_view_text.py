@@ -47,6 +47,11 @@ def test_adapters_in_every_layer_fold_into_patterns():
     assert rows[1:-1] == ["model.layers.*.attn.qkv", "model.layers.*.attn.out", "model.layers.*.mlp"]
 
 
+def test_scattered_layers_are_counted_and_not_listed():
+    rows = [row.name for row in flow_table(deep_model(odd=[n * n for n in range(10)])).rows]
+    assert "model.layers.{0,1,4,… 10 of 96}" in rows
+
+
 def test_a_numbered_family_of_losses_is_one_column_until_it_is_asked_for():
     report = many_losses([f"stage_{index}" for index in range(6)])
     assert [column.name for column in flow_table(report).columns] == ["stage_*"]

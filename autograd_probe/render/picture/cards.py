@@ -98,17 +98,15 @@ def _sections(part: Part) -> dict[Fortune, str]:
     """The names inside the box that have each fortune; those that get gradient come first."""
     names = defaultdict(list)
     known = []
+    path = "" if part.repeats_one_block() else _title([branch.name for branch in part.branches])[0] + "."
     for outer in part.branches:
-        known += [_inside(branch.name, outer.name) for branch in walk([outer])]
+        prefix = path or outer.name + "."
+        known += [branch.name.removeprefix(prefix) for branch in walk([outer])]
         for branch in largest_alike([outer], 0):
-            names[branch.fortune].append(_inside(branch.name, outer.name))
+            names[branch.fortune].append(branch.name.removeprefix(prefix))
     patterns = Patterns(dict.fromkeys(known))
     ordered = sorted(part.fortunes, key=lambda fortune: not any(c.state in REACHING_STATES for c in fortune.cells))
     return {fortune: some(_covered(names[fortune], patterns), 4) for fortune in ordered}
-
-
-def _inside(name: str, outer: str) -> str:
-    return name.removeprefix(outer + ".")
 
 
 def _lines(fortune: Fortune, diagram: Diagram, unlinked: set[str]) -> list[list[str]]:

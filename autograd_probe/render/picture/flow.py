@@ -13,7 +13,8 @@ from autograd_probe.render.picture.order import levels
 from autograd_probe.render.picture.parts import Part
 
 WIDEST_BUNDLE = 3  # more losses than this share one arrow
-_MOST_LINKS = 3  # an optimizer with more boxes is named in them, since its arrows would cross everything
+# An optimizer with more boxes, or distant ones, is named in them, since its arrows would cross everything.
+_MOST_LINKS = 3
 _MOST_OPTIMIZERS = 8
 _WIDEST_FAN = 4  # a box that more arrows enter is stretched, so that they arrive side by side
 
@@ -52,7 +53,7 @@ def draw_flow(graph: Digraph, diagram: Diagram, wide: bool) -> None:
     level = _levels(diagram)
     for arrow, taken in diagram.arrows.items():
         _draw_arrow(
-            graph, ids[arrow.source], ids[arrow.target], arrow, taken, level[arrow.target] < level[arrow.source]
+            graph, ids[arrow.source], ids[arrow.target], arrow, taken, level[arrow.target] - level[arrow.source]
         )
     for index, (name, boxes) in enumerate(linked.items()):
         applied = {ids[part]: _applied(part, name, diagram) for part in boxes}
@@ -71,7 +72,12 @@ def optimizers(diagram: Diagram) -> tuple[dict[str, list[Part]], set[str]]:
     for part in diagram.parts:
         for name in dict.fromkeys(name for fortune in part.fortunes for name in fortune.optimizers):
             owned[name].append(part)
-    linked = {name: parts for name, parts in owned.items() if len(parts) <= _MOST_LINKS}
+    level = _levels(diagram)
+
+    def lie_together(parts: list[Part]) -> bool:
+        return len(parts) <= _MOST_LINKS and max(level[p] for p in parts) - min(level[p] for p in parts) <= 1
+
+    linked = {name: parts for name, parts in owned.items() if lie_together(parts)}
     linked = linked if len(linked) <= _MOST_OPTIMIZERS else {}
     return linked, set(owned) - set(linked)
 
@@ -91,16 +97,16 @@ def _draw_loss(graph: Digraph, node: str, index: int, diagram: Diagram) -> None:
     graph.node(node, label(table(rows)), **style | _classes("loss", [index]))
 
 
-def _draw_arrow(graph: Digraph, source: str, target: str, arrow: Arrow, columns: list[int], backwards: bool) -> None:
+def _draw_arrow(graph: Digraph, source: str, target: str, arrow: Arrow, columns: list[int], span: int) -> None:
     remark = {"cut": f"cut, {arrow.place}", "excluded": "not in inputs=", "freed": "freed"}.get(arrow.kind, "")
     for position, bundle in enumerate(_bundles(columns)):
         words = [f"losses {numbers(bundle)}"] if len(bundle) > 1 else []
         words += [remark] if remark and position == 0 else []
         style = _stroke(bundle, 2.0) | _STROKES[arrow.kind] | _classes(arrow.kind, bundle)
-        if backwards:
+        if span < 0:
             style["constraint"] = "false"
         caption = table([[cell(text(word, size=10, bold=word == remark))] for word in words], spacing=3)
-        graph.edge(source, target, label(caption) if words else None, **style)
+        graph.edge(source, target, label(caption) if words else _own_route(columns, span != 1), **style)
 
 
 def _draw_optimizer(graph: Digraph, node: str, name: str, kind: str, applied: dict[str, list[int]]) -> None:
@@ -111,7 +117,13 @@ def _draw_optimizer(graph: Digraph, node: str, name: str, kind: str, applied: di
     graph.node(node, label(table(rows, spacing=0)), **style | _classes("optimizer", columns))
     for source, taken in applied.items():
         for bundle in _bundles(taken):
-            graph.edge(source, node, **_stroke(bundle, 1.1) | {"arrowhead": "empty"} | _classes("step", bundle))
+            graph.edge(
+                source,
+                node,
+                _own_route(taken, len(applied) > 1),
+                arrowhead="empty",
+                **_stroke(bundle, 1.1) | _classes("step", bundle),
+            )
         if not taken:
             graph.edge(source, node, **{"color": FAINT, "style": "dotted", "dir": "none"} | _classes("owns", []))
 
@@ -126,6 +138,11 @@ def _applied(part: Part, optimizer: str, diagram: Diagram) -> list[int]:
 
 def _bundles(columns: list[int]) -> list[list[int]]:
     return [columns] if len(columns) > WIDEST_BUNDLE else [[column] for column in columns]
+
+
+def _own_route(columns: list[int], passes_boxes: bool) -> str | None:
+    """Graphviz routes parallel arrows as one and then spreads them over whatever is near, unless they have labels."""
+    return " " if passes_boxes and len(_bundles(columns)) > 1 else None
 
 
 def _stroke(bundle: list[int], width: float) -> dict[str, str]:

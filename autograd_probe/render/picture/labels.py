@@ -7,6 +7,7 @@ from autograd_probe.render.strings import clean, shorten, wrap
 
 SANS = "Helvetica,Arial,sans-serif"
 MONO = "Menlo,Consolas,DejaVu Sans Mono,monospace"
+_BADGE = 'width="18" height="16"'
 
 
 def text(
@@ -35,8 +36,8 @@ def badge(column: int) -> str:
     fill, ink = loss_colours(column)
     number = text(str(column + 1), colour=ink, size=9, bold=True)
     # A cell stretches with its column; a table of fixed size inside it doesn't.
-    box = f'border="0" cellspacing="0" cellpadding="0" bgcolor="{fill}" width="19" height="17" fixedsize="true"'
-    return cell(f"<table {box}><tr><td>{number}</td></tr></table>", extra='cellpadding="0"')
+    box = f'align="left" border="0" cellspacing="0" cellpadding="0" bgcolor="{fill}" {_BADGE} fixedsize="true"'
+    return cell(f"<table {box}><tr><td {_BADGE}>{number}</td></tr></table>", extra='cellpadding="0"')
 
 
 def table(rows: list[list[str]], *, spacing: int = 2) -> str:

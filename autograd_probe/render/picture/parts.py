@@ -29,6 +29,9 @@ class Part:
     def fortunes(self) -> list[Fortune]:
         return list(dict.fromkeys(branch.fortune for branch in walk(self.branches, _is_mixed) if branch.fortune))
 
+    def repeats_one_block(self) -> bool:
+        return len(set(map(_likeness, self.branches))) == 1
+
     def states(self, column: int) -> set[str]:
         return {outcome.state for fortune in self.fortunes for outcome, _ in fortune.cells[column].outcomes}
 
@@ -48,6 +51,12 @@ def foldings(tree: list[Branch], edges: list[Edge], depth: int, most: int) -> It
     for level in range(min(depth, deepest, _DEEPEST), -1, -1):
         units = _units(tree, level)
         yield _by_neighbours(units, edges, level)
+    # From here on a family of blocks is one box, however its members differ.
+    kin = Counter((unit.parent, template(unit.branch.name)) for unit in units)
+    for unit in units:
+        if kin[unit.parent, template(unit.branch.name)] > 2:
+            unit.likeness = template(unit.branch.name)
+    yield _by_neighbours(units, edges, 0)
     yield _grouped(units, lambda unit: (unit.parent, unit.likeness))
     parts = _grouped(units, lambda unit: unit.likeness)
     while most:
