@@ -1,0 +1,34 @@
+"""Counts iterations: the steps of the optimizer that steps most often, or else the rounds of updates by hand."""
+
+import collections
+
+from autograd_probe import events
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.steps: collections.Counter[events.Optimizer] = collections.Counter()
+        self.skips: collections.Counter[events.Optimizer] = collections.Counter()
+        self.latest: dict[events.Optimizer, int] = {}  # the serial of each one's latest step
+        self.rounds = 0
+        self._most = 0
+        self._round_is_open = False
+
+    @property
+    def iterations(self) -> int:
+        """How many have ended, which is also the number of the current one."""
+        return self._most or self.rounds
+
+    def on_step(self, event: events.Step) -> None:
+        self.latest[event.optimizer] = event.serial
+        if not event.again:
+            self.steps[event.optimizer] += 1
+            self.skips[event.optimizer] += event.skipped
+            self._most = max(self._most, self.steps[event.optimizer])
+
+    def on_hand_update(self, event: events.HandUpdate) -> None:
+        self.rounds += not self._round_is_open
+        self._round_is_open = True
+
+    def on_backward(self, event: events.Backward) -> None:
+        self._round_is_open = False

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from autograd_probe import events
+from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.wording import names_of, operation_site, present, site, summary, with_code
+from autograd_probe.report import Finding
+from autograd_probe.source import rewrites
+
+
+class DdpMarkedTwice(Rule):
+    code = "ddp-marked-twice"
+
+    def explain_ddp_marked_twice(self, failure: events.DdpMarkedTwice) -> Finding:
+        part = summary(failure.parameters)
+        checkpoints = [checkpoint for _, checkpoint in failure.backwards if checkpoint]
+        sites = [
+            operation_site(checkpoint, role, f"this checkpoint's own backward reached {part}{again}")
+            or site(stack, role, f"reached {part}{again}")
+            for (stack, checkpoint), role, again in zip(
+                failure.backwards, ("first", "second"), ("", " again"), strict=False
+            )
+        ]
+        if checkpoints:
+            levels = checkpoints[0].stack.levels
+            code = rewrites.with_keyword(levels[-1], "use_reentrant", "False") if levels else None
+            repair = with_code("use the non-reentrant checkpoint, which runs no backward of its own", code)
+        else:
+            repair = f"call backward() once for each forward of {failure.model.name}, on the sum of the losses"
+        return self.finding(
+            "error",
+            f"two backwards each handed DDP a gradient for {part}, which takes one for each forward",
+            sites=present(*sites, site(failure.stack, "raised")),
+            parameters=names_of(failure.parameters),
+            help=[repair],
+        )

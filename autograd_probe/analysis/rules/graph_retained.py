@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from autograd_probe import events
+from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.wording import present, site, site_at, with_code
+from autograd_probe.report import Finding
+from autograd_probe.source import rewrites
+
+
+class GraphRetained(Rule):
+    code = "graph-retained"
+    rank = 10
+
+    def on_graphs_retained(self, event: events.GraphsRetained) -> None:
+        self.report_once(event.created, lambda: self._finding(event))
+
+    def _finding(self, event: events.GraphsRetained) -> Finding:
+        holder = event.container or "something"
+        created = site(event.created, "created", "made a tensor whose graph is still alive")
+        stored = event.holder and site_at(event.holder, "holder", "keeps the tensor with its whole history")
+        code = event.holder and rewrites.with_stored_detached(event.holder)
+        return self.finding(
+            "warning",
+            f"{holder} keeps the graphs of {event.count} earlier iterations alive, and memory grows with each",
+            sites=present(stored or created),
+            help=[with_code("keep the value without its history, with detach() or item()", code)],
+        )

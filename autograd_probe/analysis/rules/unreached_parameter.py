@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Iterator
+
+from autograd_probe import events
+from autograd_probe.analysis import cut_wording
+from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.rules.dead_loss import DeadLoss
+from autograd_probe.analysis.wording import counted, listed, names_of, present, site, spelled, summary
+from autograd_probe.report import Finding
+
+
+class UnreachedParameter(Rule):
+    code = "unreached-parameter"
+    rank = 8
+
+    def setup(self) -> None:
+        self._waiting: dict[events.Parameter, events.Step] = {}
+        self._served: set[events.Parameter] = set()
+        self._cuts: dict[events.Parameter, events.Cut] = {}
+        self._seen: weakref.WeakSet[events.Flow] = weakref.WeakSet()
+
+    def on_backward(self, event: events.Backward) -> None:
+        if event.flow not in self._seen:
+            self._seen.add(event.flow)
+            for share in event.flow.shares:
+                for parameter in share.parameters if share.cut else ():
+                    assert share.cut
+                    self._cuts.setdefault(parameter, share.cut)
+
+    def on_deposited(self, event: events.Deposited) -> None:
+        self._served.update(event.parameters)
+
+    def on_step(self, event: events.Step) -> None:
+        self._served.update(event.parameters)
+        self._waiting.update(dict.fromkeys(event.waiting, event))
+
+    def on_assigned(self, event: events.Assigned) -> None:
+        self._served.add(event.parameter)
+
+    def on_overwritten(self, event: events.Overwritten) -> None:
+        """A target network that follows another is not meant to get gradient."""
+        self._served.update([event.parameter] if any(source.owners for source in event.sources) else [])
+
+    def unreached(self) -> list[events.Parameter]:
+        """An unnamed one that has been replaced is better told as its successor's being unowned."""
+        found = [p for p in self._waiting if p not in self._served and p.owners and not (p.anonymous and p.successor)]
+        return [] if self.session.has_failed else self.session.unignored(self.code, found)
+
+    def verdicts(self, is_final: bool) -> Iterator[Finding]:
+        dead = next(rule for rule in self.session.rules.values() if isinstance(rule, DeadLoss))
+        routed = {_container_of(parameter) for parameter in self._waiting if parameter in self._served} - {None}
+        groups = collections.defaultdict(list)
+        for parameter in self.unreached():
+            cut = self._cuts.get(parameter)
+            if cut is None or cut.stack not in dead.cuts:
+                is_idle = cut is None and _container_of(parameter) in routed
+                groups[cut and cut.stack, cut is None, is_idle, parameter.successor is None].append(parameter)
+        for (_, _, is_idle, _), parameters in groups.items():
+            yield self._finding(parameters, is_idle)
+
+    def _finding(self, parameters: list[events.Parameter], is_idle: bool) -> Finding:
+        part, cut, step = summary(parameters), self._cuts.get(parameters[0]), self._waiting[parameters[0]]
+        owners = listed(self.session.name_of(owner) for parameter in parameters for owner in parameter.owners)
+        finding = self.finding(
+            "note" if is_idle else "warning",
+            f"{owners} owns {part}, which got no gradient in {counted(self.session.clock.iterations, 'iteration')}",
+            sites=present(
+                cut and cut_wording.described_site(cut), site(step.stack, "step", f"found no gradient for {part}")
+            ),
+            parameters=names_of(parameters),
+            help=[f"no loss is computed from {part}: use it in the forward, or else freeze or remove it"],
+        )
+        successors = [parameter.successor for parameter in parameters if parameter.successor]
+        if cut is not None:
+            finding.help = [
+                cut_wording.repair(cut),
+                f"if {part} is meant to stay fixed, freeze it with requires_grad_(False)",
+            ]
+        elif successors:
+            finding.notes.append(f"{summary(successors)} has taken its place, and {owners} does not own that")
+            finding.help = [f"build {spelled(step.optimizer)} after the replacement"]
+        elif is_idle:
+            finding.notes.append(
+                "others in its container get a gradient only in some iterations, so it may just be idle"
+            )
+        return finding
+
+
+def _container_of(parameter: events.Parameter) -> events.Module | None:
+    module = parameter.module
+    while module is not None and not module.is_container:
+        module = module.parent
+    return module

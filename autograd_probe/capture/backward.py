@@ -1,0 +1,254 @@
+"""Each call of backward() or grad(): its graph before it runs, and its deposits afterwards."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from autograd_probe import events
+from autograd_probe.capture import functions, internals, sites
+from autograd_probe.capture.flow import Plan, Planner
+from autograd_probe.capture.graph import Graph
+from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.records import (
+    FREED,
+    OP,
+    RETAINED,
+    WATCHED,
+    Leaf,
+    Op,
+    Region,
+    Taint,
+    Trace,
+    combine,
+    next_serial,
+)
+from autograd_probe.source.lines import Stack
+
+MOST_PLANS = 256
+FORMS_PER_LINE = 4
+
+
+@dataclass(eq=False)
+class Mark:
+    """Left on the nodes that a backward ran. It dies with them."""
+
+    event: events.Backward
+    first_use: dict[Stack | None, Stack | None]
+
+
+@dataclass(eq=False)
+class Run:
+    """A backward in progress."""
+
+    stack: Stack
+    outputs: tuple[Any, ...]
+    seeds: tuple[Tensor | None, ...]
+    retains: bool
+    creates_graph: bool
+    inputs: tuple[Any, ...]
+    accumulates: bool
+    outer: Run | None
+    thread: int = field(default_factory=threading.get_ident)
+    graph: Graph | None = None
+    plan: Plan | None = None
+    mark: Mark | None = None
+    leaves: list[Leaf] = field(default_factory=list)
+    awaited: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by id: the variable and its grad's stamp
+    first: int = 0
+    pushed: bool = False
+    restore: tuple[Any, ...] = ()
+    hooks: list[Any] = field(default_factory=list)
+    recomputed: Region | None = None  # the latest checkpoint to have run again
+
+
+class Backward(Part):
+    def setup(self) -> None:
+        self.active: list[Run] = []
+        self.latest_freeing = 0
+        self.any_watched = False
+        self._plans: collections.OrderedDict[object, list[Plan]] = collections.OrderedDict()
+
+    @guarded
+    def open(self, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
+        if internals.transform_level() is not None:
+            return None
+        thread = self.thread
+        self.recorder.end_round()
+        outputs, seeds, retains, creates_graph, inputs = args[:5]
+        # On an accelerator, nodes run on the device's threads, which know nothing of the caller.
+        outer = thread.backward or (self.active[-1] if self.active and internals.running_node() else None)
+        stack = sites.stack_at(frame, thread.base or (outer and not thread.backward and outer.stack) or None)
+        accumulates = bool(kwargs.get("accumulate_grad", args[6] if len(args) > 6 else False))
+        run = Run(stack, outputs, seeds, bool(retains), creates_graph, inputs, accumulates, outer)
+        run.restore = thread.backward, thread.grad_off
+        thread.backward, thread.grad_off = run, ()
+        self.active.append(run)
+        return run
+
+    @guarded
+    def prepare(self, run: Run) -> None:
+        recorder = self.recorder
+        if not recorder.recording or not self.read_graph(run):
+            return
+        assert run.graph and run.plan and run.mark
+        graph, plan, event = run.graph, run.plan, run.mark.event
+        if run.accumulates:
+            grads = [variable.grad for variable in graph.variables]
+            recorder.gradients.reconcile(
+                [leaf.record for leaf in run.leaves if leaf.record and not leaf.twin],
+                [grad for grad, leaf in zip(grads, run.leaves, strict=True) if leaf.record and not leaf.twin],
+            )
+            for position, (variable, grad) in enumerate(zip(graph.variables, grads, strict=True)):
+                if plan.groups[position]:
+                    run.awaited[id(variable)] = (position, 0, 0) if grad is None else (position, *_stamp(grad))
+        event.watched = self._is_watched(graph)
+        recorder.emit(event)
+        recorder.saved.check(run)
+        recorder.measure.measure(run)
+        recorder.nonfinite.watch(run)
+        recorder.distributed.note_backward(run)
+        key, mark, marks = RETAINED if run.retains else FREED, run.mark, graph.marks
+        for number in plan.runs:
+            marks[number].setdefault(key, mark)
+        if not run.retains:
+            self.latest_freeing = event.serial
+            for leaf in run.leaves:
+                leaf.pending = False
+            recorder.retention.note_backward(graph)
+        run.first = internals.next_sequence_number()
+        run.pushed = internals.insert_mode(recorder.mode)
+
+    def read_graph(self, run: Run) -> bool:
+        """False if torch is about to refuse the call."""
+        recorder = self.recorder
+        roots = [node_of(output) for output in run.outputs]
+        targets = [node_of(tensor) for tensor in run.inputs]
+        if not roots or any(node is None for node in (*roots, *targets)):
+            return False
+        graph = run.graph = Graph(roots)
+        run.leaves = list(map(self.tensors.leaf, graph.variables))
+        unnamed = [
+            variable
+            for variable, leaf in zip(graph.variables, run.leaves, strict=True)
+            if leaf.record is None and (leaf.is_parameter or run.outer is None)
+        ]
+        if unnamed:
+            recorder.names.parameters(unnamed)
+        recorder.optimizers.introduce_new()
+        wanted = [graph.index[node] for node in targets if node in graph.index] if targets else None
+        plan = run.plan = self._plan(run, graph, wanted)
+        outer = run.outer.mark.event if run.outer and run.outer.mark else None
+        reading = recorder.gradients.new_reading() if run.accumulates and not outer else events.Reading()
+        event = events.Backward(run.stack, next_serial(), plan.flow, run.accumulates, run.retains, reading, outer=outer)
+        run.mark = Mark(event, plan.first_use)
+        return True
+
+    def _plan(self, run: Run, graph: Graph, targets: list[int] | None) -> Plan:
+        outer = run.outer.plan if run.outer else None
+        node = run.outer.graph.index.get(internals.running_node()) if run.outer and run.outer.graph else None
+        key = (run.stack, outer, node)
+        signature = (graph.forms, graph.children, [leaf.record for leaf in run.leaves], targets)
+        plans = self._plans.setdefault(key, [])
+        self._plans.move_to_end(key)
+        for plan in plans:
+            if plan.signature == signature:
+                return plan
+        if outer is None and run.stack.levels and not run.stack.levels[-1].code.text:
+            self.recorder.arithmetic.label(None, run.stack)
+        planner = Planner(self.recorder, graph, run.leaves, targets)
+        if outer is None:
+            plan = planner.for_loss(run.stack, run.accumulates)
+        else:
+            plan = planner.for_nested(outer, node, run.accumulates)
+        plan.signature = signature
+        plans[:] = plan, *plans[: FORMS_PER_LINE - 1]
+        if len(self._plans) > MOST_PLANS:
+            self._plans.popitem(last=False)
+        return plan
+
+    def _is_watched(self, graph: Graph) -> bool:
+        if self.any_watched and any(WATCHED in marks for marks in graph.marks):
+            return True
+        return any(map(internals.has_gradient_hooks, graph.variables))
+
+    def collect(self, tensors: list[Tensor]) -> None:
+        """A hook is about to use these parameters' gradients, in the middle of a backward."""
+        for run in self.active:
+            self._deposit(run, [id(tensor) for tensor in tensors if id(tensor) in run.awaited])
+
+    def _deposit(self, run: Run, keys: list[int], completed: bool = False) -> None:
+        if not keys or not run.graph or not run.plan or not run.mark:
+            return
+        arrived: dict[events.Share, list[events.Parameter]] = collections.defaultdict(list)
+        variables, groups = run.graph.variables, run.plan.groups
+        for key in keys:
+            position, address, version = run.awaited[key]
+            leaf, grad = run.leaves[position], variables[position].grad
+            if (grad is not None and (not address or _stamp(grad) != (address, version))) or (completed and leaf.twin):
+                del run.awaited[key]
+                for share in groups[position]:
+                    assert leaf.record
+                    arrived[share].append(leaf.record)
+        for share, records in arrived.items():
+            self.recorder.gradients.note_deposit(records)
+            for synced, some in self.recorder.distributed.by_synchrony(records):
+                self.recorder.emit(events.Deposited(run.mark.event, share, some, synced))
+
+    @guarded
+    def close(self, run: Run, results: Any, error: BaseException | None) -> None:
+        try:
+            if run.pushed:
+                internals.remove_mode(self.recorder.mode)
+            for hook in run.hooks:
+                hook.remove()
+        finally:
+            self.thread.backward, self.thread.grad_off = run.restore
+            self.active.remove(run)
+        if self.recorder.recording:
+            self._deposit(run, list(run.awaited), completed=error is None)
+            if error is None and run.mark and not run.accumulates:
+                self._note_results(run, results)
+        if isinstance(error, Exception):
+            self.recorder.postmortem.explain_backward(run, error)
+
+    def _note_results(self, run: Run, results: tuple[Tensor | None, ...]) -> None:
+        """What grad() returned."""
+        assert run.mark
+        sources = self.tensors.traces(t for t in (*run.outputs, *run.seeds) if isinstance(t, Tensor))
+        last = internals.next_sequence_number()
+        for wanted, result in zip(run.inputs, results, strict=False):
+            if result is None:
+                continue
+            trace = Op() if result.requires_grad else Trace()
+            combine(trace, sources)
+            trace.stack = run.stack
+            if isinstance(wanted, Tensor) and wanted.is_leaf:
+                trace.gradients = {run.mark.event.reading: self.tensors.leaf(wanted).fed}
+            if not isinstance(trace, Op):
+                if not run.creates_graph:
+                    trace.cuts = (Taint("grad", run.stack, "grad", trace.fed, trace.last), *trace.cuts[:4])
+                self.tensors.remember(result, trace)
+            elif result.grad_fn is not None and OP not in result.grad_fn.metadata:
+                trace.kind, trace.name, trace.owner = functions.OTHER, "grad", self.tensors.owner
+                trace.first, trace.last_node, trace.serial = run.first, last, run.mark.event.serial
+                trace.form = (run.stack,)
+                result.grad_fn.metadata[OP] = trace
+
+
+def node_of(value: Tensor | GradientEdge) -> internals.Node:
+    if isinstance(value, GradientEdge):
+        return value.node
+    if not value.requires_grad:
+        return None
+    return value.grad_fn or get_gradient_edge(value).node
+
+
+def _stamp(grad: Tensor) -> tuple[int, int]:
+    return internals.address_of(grad), internals.safe_version_of(grad)

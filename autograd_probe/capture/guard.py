@@ -1,0 +1,46 @@
+"""The wrapper around each way from the user's program into the probe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+from autograd_probe.capture import internals
+
+if TYPE_CHECKING:
+    from autograd_probe.capture.recorder import Recorder
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Part:
+    """One of the recorder's concerns."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.tensors = recorder.tensors
+        self.thread = recorder.thread
+
+    def setup(self) -> None:
+        """Make the part's own state."""
+
+
+AnyPart = TypeVar("AnyPart", bound=Part)
+
+
+def guarded(method: Callable[Concatenate[AnyPart, P], R]) -> Callable[Concatenate[AnyPart, P], R | None]:
+    """No mode, subclass or compiler sees the method's work, and its failure becomes a note."""
+
+    @functools.wraps(method)
+    def run(part: AnyPart, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        try:
+            with internals.unobserved():
+                return method(part, *args, **kwargs)
+        except Exception as error:
+            part.recorder.fault(error)
+            return None
+
+    internals.hide_from_compiler(run.__code__, callees_too=True)
+    return run

@@ -1,0 +1,155 @@
+"""Calls of modules and custom Functions: which one is running, and those whose inside no mode sees."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from autograd_probe import events
+from autograd_probe.capture import internals, sites, variables
+from autograd_probe.capture.functions import Kind
+from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.names import Known, parameters_of
+from autograd_probe.capture.records import OP, next_serial
+from autograd_probe.capture.tensors import tensors_within
+from autograd_probe.source.lines import Origin, Stack
+
+if TYPE_CHECKING:
+    from autograd_probe.capture.operations import Call
+
+# The thread's base, running module and record before the call; the call as an operation; the mode's depth; the record
+Entered = tuple[Stack | None, nn.Module | None, events.Module | None, "Call | None", int | None, Known | None]
+
+
+class Modules(Part):
+    def enter(self, module: nn.Module, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
+        thread = self.thread
+        outer = thread.base, thread.running, thread.module
+        try:
+            stack = sites.stack_at(frame, outer[0])
+            known = self.recorder.names.known(module)
+            if known is None or outer[2] is None:
+                with internals.unobserved():
+                    known = self._enter_outermost(module, known, stack)
+            call = depth = None
+            if known is not None:
+                if known.is_opaque or (known.has_fast_path and not module.training):
+                    with internals.unobserved():
+                        call, depth = self._enter_unseen(module, known, stack, frame, (args, kwargs))
+                if known.is_ddp:
+                    self.recorder.distributed.enter(module, known.record)
+                thread.running, thread.module = module, known.record
+            thread.base = stack
+            return *outer, call, depth, known
+        except Exception as error:
+            self.recorder.fault(error)
+            return *outer, None, None, None
+
+    def _enter_outermost(self, module: nn.Module, known: Known | None, stack: Stack) -> Known | None:
+        recorder = self.recorder
+        recorder.arm_this_thread()
+        if internals.transform_level() is not None:
+            return known
+        known = known or recorder.names.module(module)
+        if known is not None and self.thread.module is None and self.thread.backward is None:
+            recorder.emit(events.Forward(known.record, stack, next_serial()))
+        return known
+
+    def _enter_unseen(
+        self, module: nn.Module, known: Known, stack: Stack, frame: FrameType, arguments: object
+    ) -> tuple[Call | None, int | None]:
+        """Compiled code hides its operations, and a transformer takes its fast path only where there is no mode."""
+        inputs = [tensor for _, tensor in (*tensors_within(arguments), *parameters_of(module))]
+        if not known.is_opaque and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return None, None
+        call = None
+        if internals.transform_level() is None and self.recorder.is_watching():
+            call = self.recorder.operations.start(Kind(known.record.type), stack, frame, tuple(inputs), {})
+        return call, None if known.is_opaque else internals.remove_mode(self.recorder.mode)
+
+    def leave(self, entered: Entered, result: object, error: BaseException | None) -> None:
+        thread = self.thread
+        stack, module = thread.base, thread.running
+        thread.base, thread.running, thread.module, call, depth, known = entered
+        if depth is not None:
+            internals.insert_mode(self.recorder.mode, depth)
+        if known is not None and (call is not None or known.is_ddp):
+            self._leave_notable(known, module, stack, call, result, error)
+
+    @guarded
+    def _leave_notable(
+        self, known: Known, module: Any, stack: Stack, call: Call | None, result: object, error: BaseException | None
+    ) -> None:
+        if known.is_ddp:
+            self.recorder.distributed.leave(module, known.record, stack, result, error)
+        if error is None and call is not None:
+            self.recorder.operations.record(call, [tensor for _, tensor in tensors_within(result)])
+
+    def running(self) -> list[nn.Module]:
+        """Every module whose call is in progress in this thread."""
+        found = (variables.of_frame(frame).get("module") for frame in variables.frames((Origin.PROBE,)))
+        return [module for module in found if isinstance(module, nn.Module)]
+
+    @guarded
+    def enter_function(self, function: type, frame: FrameType, args: tuple[Any, ...]) -> Call | None:
+        if internals.transform_level() is not None or internals.tracing_state() or not self.recorder.is_watching():
+            return None
+        stack = sites.stack_at(frame, self.thread.base)
+        call = self.recorder.operations.start(Kind(function.__name__), stack, frame, args, {})
+        if call is not None:
+            call.outer = self.thread.grad_off
+            if torch.is_grad_enabled():
+                self.thread.grad_off = (("function", stack),)
+        return call
+
+    @guarded
+    def leave_function(self, call: Call, result: object, error: BaseException | None) -> None:
+        self.thread.grad_off = call.outer
+        if error is not None:
+            self.recorder.operations.fail(call, error)
+            return
+        outputs = [tensor for _, tensor in tensors_within(result, 1) if tensor.requires_grad]
+        inside = [trace for tensor in outputs if (trace := self.tensors.without_history(tensor))]
+        # Its forward has been seen, writes included; only its node is new.
+        call.versions = list(map(internals.safe_version_of, call.inputs))
+        if outputs:
+            self.recorder.operations.record(call, outputs)
+        for tensor in outputs:
+            if tensor.grad_fn is not None and (op := tensor.grad_fn.metadata.get(OP)):
+                for trace in inside:  # a reentrant checkpoint's parameters are not among its arguments
+                    op.fed |= trace.fed
+                    op.last = trace.last or op.last
+
+
+def call_module(original: Callable[..., Any], current: Callable[[], Any]) -> Callable[..., Any]:
+    def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            or (recorder := current()) is None
+            or not recorder.recording
+            or recorder.thread.paused
+        ):
+            return original(module, *args, **kwargs)
+        modules = recorder.modules
+        entered = modules.enter(module, sys._getframe(1), args, kwargs)
+        try:
+            result = original(module, *args, **kwargs)
+        except BaseException as error:
+            modules.leave(entered, None, error)
+            sites.hide_own_frames(error)
+            raise
+        modules.leave(entered, result, None)
+        return result
+
+    sites.boundary[0] = __call__.__code__
+    internals.hide_from_compiler(__call__.__code__, callees_too=False)
+    return __call__
+
+
+for _entry in (Modules.enter, Modules.leave):
+    internals.hide_from_compiler(_entry.__code__, callees_too=True)

@@ -1,0 +1,295 @@
+"""Gives modules, parameters and optimizers the names that they have in the user's code."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autograd_probe import events
+from autograd_probe.capture import internals, variables
+from autograd_probe.capture.guard import Part
+from autograd_probe.capture.records import Leaf
+from autograd_probe.capture.variables import PASSING, Variable
+from autograd_probe.source.lines import Origin, Stack
+from autograd_probe.source.syntax import text_at
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Known:
+    """A module's record, with what each of its calls needs to know."""
+
+    def __init__(self, module: nn.Module, record: events.Module) -> None:
+        self.module = weakref.ref(module)
+        self.record = record
+        self.is_opaque = internals.is_opaque(module)
+        self.has_fast_path = isinstance(
+            module, (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+        )
+        self.is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+
+
+class Names(Part):
+    def setup(self) -> None:
+        self.modules: dict[int, Known] = {}
+        self._own_names: dict[int, str] = {}
+        self.chosen: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._known_by_name: dict[str, Known] = {}
+        self._parameters: dict[str, events.Parameter] = {}
+        self._leaves: dict[events.Parameter, Leaf] = {}
+        self._attached: dict[int, tuple[weakref.ref[nn.Module], events.Change]] = {}
+
+    # Modules
+
+    def known(self, module: nn.Module) -> Known | None:
+        known = self.modules.get(id(module))
+        return known if known is not None and known.module() is module else None
+
+    def module(self, module: nn.Module) -> Known | None:
+        """None for a module that holds no parameter and is not part of one that does."""
+        if known := self.known(module):
+            return known
+        if (running := self.thread.running) is not None and (outer := self.known(running)):
+            self._adopt(running, outer.record.name, outer.record.parent, set())
+            if known := self.known(module):
+                return known
+        if not any(internals.own_parameters(part) for part in family(module)):
+            return None
+        found = self._search(module)
+        owners = [v for v in found if issubclass(type(v.value), nn.Module) and _holds(v.value, module)]
+        root = min(owners, key=self._preference, default=Variable(PASSING, "self", module, None))  # type: ignore[arg-type]
+        self._adopt_root(root, found)
+        return self.known(module)
+
+    def _search(self, wanted: object) -> list[Variable]:
+        """The libraries' frames count only where the user's have no good name."""
+        found = variables.search(Origin.USER)
+        if not any(v.name != "self" and _holds(v.value, wanted) for v in found):
+            found += [v._replace(rank=PASSING + 1 + v.rank) for v in variables.search(Origin.LIBRARY, depth=2)]
+        return found
+
+    def _preference(self, variable: Variable) -> tuple[bool, bool, int, int]:
+        module = variable.value
+        return not self._chosen(module), variable.name == "self", variable.rank, -sum(1 for _ in family(module))
+
+    def _chosen(self, subject: object) -> str | None:
+        reference, name = self.chosen.get(id(subject), (None, None))
+        return name if reference is not None and reference() is subject else None
+
+    def _adopt_root(self, root: Variable, found: list[Variable]) -> None:
+        own = {id(v.value): v for v in found if issubclass(type(v.value), nn.Module)}
+        self._own_names = {key: v.name for key, v in own.items() if v.rank == variables.ASSIGNED and v.name != "self"}
+        if known := self.known(root.value):
+            self._adopt(root.value, known.record.name, known.record.parent, set())
+        else:
+            name = type(root.value).__name__ if root.name == "self" else root.name
+            self._adopt(root.value, self._unused(self._chosen(root.value) or name), None, set()).spelled = root.spelled
+        self._own_names = {}
+
+    def _unused(self, name: str) -> str:
+        """A name passes on to a new object once the old one is gone."""
+        candidate, number = name, 1
+        while (known := self._known_by_name.get(candidate)) and known.module() is not None:
+            number += 1
+            candidate = f"{name}#{number}"
+        return candidate
+
+    def _adopt(self, module: nn.Module, name: str, parent: events.Module | None, seen: set[int]) -> events.Module:
+        seen.add(id(module))
+        known = self.known(module)
+        if known is None:
+            old = self._known_by_name.get(name)
+            record = old.record if old else events.Module(name, "", parent)
+            if old is not None and (displaced := old.module()) is not None:
+                self.modules.pop(id(displaced), None)
+            if old is None and parent is not None:
+                parent.children.append(record)
+            record.type, record.is_container = type(module).__name__, isinstance(module, _CONTAINERS[:2])
+            reference, change = self._attached.pop(id(module), (None, None))
+            record.attached = change if reference is not None and reference() is module else None
+            known = self.modules[id(module)] = self._known_by_name[name] = Known(module, record)
+            if known.is_ddp:
+                self.recorder.distributed.introduce(record)
+            if parent is None:
+                self.recorder.emit(events.Introduced(record))
+        record = known.record
+        for key, tensor in internals.own_parameters(module):
+            if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
+                self._bind(self.tensors.leaf(tensor), tensor, f"{record.name}.{key}", record)
+        for suffix, child, registered in _members(module):
+            if id(child) not in seen and self._may_adopt(child, record):
+                element = isinstance(module, _CONTAINERS) and parent is None
+                own = self._chosen(child) or (self._own_names.get(id(child)) if element else None)
+                if suffix[1:] in internals.WRAPPER_KEYS:
+                    self._merge(child, record, seen)
+                else:
+                    self._adopt(child, own or record.name + suffix, record, seen).registered = registered
+        return record
+
+    def _may_adopt(self, child: nn.Module, parent: events.Module) -> bool:
+        known = self.known(child)
+        return known is None or known.record.parent is parent or known.record is parent
+
+    def _merge(self, inner: nn.Module, wrapper: events.Module, seen: set[int]) -> None:
+        """A wrapper such as torch.compile's adds nothing to names."""
+        self.modules[id(inner)] = Known(inner, wrapper)
+        wrapper.type = type(inner).__name__
+        self._adopt(inner, wrapper.name, wrapper.parent, seen)
+
+    def note_attached(self, parent: nn.Module, key: str, child: nn.Module | None, change: events.Change) -> None:
+        if child is None or dict(internals.own_children(parent)).get(key) is child:
+            return
+        if len(self._attached) > 100_000:
+            self._attached = {key: entry for key, entry in self._attached.items() if entry[0]() is not None}
+        self._attached[id(child)] = weakref.ref(child), change
+        if (old := dict(internals.own_children(parent)).get(key)) is not None:
+            newer = dict(parameters_of(child))
+            for path, tensor in parameters_of(old):
+                if path in newer and newer[path] is not tensor:
+                    self.tensors.leaf(tensor).successor = self.tensors.leaf(newer[path])
+
+    # Parameters
+
+    def _bind(self, leaf: Leaf, tensor: Tensor, name: str, module: events.Module | None) -> events.Parameter:
+        if leaf.record is not None and not leaf.record.anonymous and (leaf.record.module or module is None):
+            return leaf.record
+        record = self._parameters.get(name)
+        if record is None:
+            record = self._parameters[name] = leaf.record or events.Parameter(name)
+            record.name, record.module, record.anonymous = name, module, False
+            record.is_input = not leaf.is_parameter and module is None and not record.owners
+            if module is not None:
+                module.parameters.append(record)
+        elif (old := self._leaves.get(record)) is not None and old is not leaf and not leaf.twin:
+            if leaf.is_parameter and old.storage is not None and old.storage() is not None:
+                old.record = None  # still alive, so it needs a name of its own
+        if not leaf.twin:
+            self._leaves[record] = leaf
+            record.attached, record.frozen, record.unfrozen = leaf.attached, leaf.first_frozen, leaf.unfrozen
+        record.shape = () if tensor.is_nested else tuple(tensor.shape)
+        leaf.record = record
+        return record
+
+    def ask_running_module(self, leaf: Leaf) -> None:
+        """For a tensor that took its place during the forward: a lazy module's, or FSDP's."""
+        leaf.searched = True
+        running = self.thread.running
+        for module in family(running) if running is not None and leaf.is_parameter else ():
+            for key, tensor in internals.own_parameters(module):
+                if id(tensor) == leaf.key and (known := self.known(module)):
+                    name = f"{known.record.name}.{key}"
+                    leaf.twin = any(hasattr(type(caller), "unshard") for caller in self.recorder.modules.running())
+                    self._bind(leaf, tensor, name, known.record)
+                    return
+
+    def parameters(self, tensors: list[Tensor], fallback: list[str] | None = None) -> list[events.Parameter]:
+        """`fallback` has a name for each, in case no variable holds it."""
+        leaves = [self.tensors.leaf(tensor) for tensor in tensors]
+        if missing := [tensor for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.record is None]:
+            self._find(missing)
+            for index, (tensor, leaf) in enumerate(zip(tensors, leaves, strict=True)):
+                if leaf.record is None:
+                    name = fallback[index] if fallback else self._unnamed(leaf, tensor)
+                    self._bind(leaf, tensor, name, None).anonymous = True
+        return [leaf.record for leaf in leaves if leaf.record]
+
+    def _find(self, tensors: list[Tensor]) -> None:
+        wanted = {id(tensor) for tensor in tensors}
+        only_inputs = not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+        for origin in (Origin.USER,) if only_inputs else (Origin.USER, Origin.LIBRARY):
+            found = variables.search(origin, depth=2 if only_inputs or origin is Origin.LIBRARY else variables.DEEPEST)
+            roots = [] if only_inputs else [v for v in found if issubclass(type(v.value), nn.Module)]
+            for root in sorted(roots, key=self._preference):
+                if held := wanted.intersection(id(tensor) for _, tensor in parameters_of(root.value)):
+                    self._adopt_root(root, found)
+                    wanted -= held
+            for variable in found:
+                if id(variable.value) in wanted:
+                    self._bind(self.tensors.leaf(variable.value), variable.value, variable.name, None)
+                    wanted.discard(id(variable.value))
+            if not wanted:
+                return
+
+    def _unnamed(self, leaf: Leaf, tensor: Tensor) -> str:
+        made: Stack | None = leaf.cuts[0].stack if leaf.cuts else None
+        return (made and text_at(made.user, 40)) or ("unnamed parameter" if leaf.is_parameter else "unnamed input")
+
+    def parameters_in(self, mask: int) -> list[events.Parameter]:
+        return list({leaf.record: None for leaf in self.tensors.leaves_in(mask) if leaf.record})
+
+    def name_all_in(self, mask: int) -> None:
+        """For leaves that are not in hand, such as those behind a cut."""
+        wanted = {leaf.key: leaf for leaf in self.tensors.leaves_in(mask) if not leaf.record and not leaf.sought}
+        for leaf in wanted.values():
+            leaf.sought = True
+        if any(leaf.is_parameter for leaf in wanted.values()):
+            values = [v.value for v in variables.search(Origin.USER)]
+            held = [t for v in values if issubclass(type(v), nn.Module) for _, t in parameters_of(v)]
+            if tensors := [t for t in (*values, *held) if id(t) in wanted and issubclass(type(t), Tensor)]:
+                self._find(tensors)
+
+    # Optimizers, and names that the user chooses
+
+    def of_optimizer(self, optimizer: Optimizer) -> tuple[str, str]:
+        """Its name, and how the code spells it."""
+        named = [v for v in self._search(optimizer) if v.name != "self" and _holds(v.value, optimizer)]
+        best = min(named, key=lambda variable: variable.rank, default=None)
+        return self._chosen(optimizer) or (
+            best.name if best else type(optimizer).__name__
+        ), best.spelled if best else ""
+
+    def choose(self, subject: nn.Module | Optimizer, name: str) -> None:
+        self.chosen[id(subject)] = weakref.ref(subject), name
+        if isinstance(subject, nn.Module) and (known := self.known(subject)):
+            old = known.record.name
+            for table in (self._known_by_name, self._parameters):
+                for key in [key for key in table if key == old or key.startswith((f"{old}.", f"{old}["))]:
+                    entry = table[name + key[len(old) :]] = table.pop(key)  # type: ignore[assignment]
+                    (entry.record if isinstance(entry, Known) else entry).name = name + key[len(old) :]
+
+
+def family(module: nn.Module) -> Iterator[nn.Module]:
+    found, seen = [module], {id(module)}
+    for member in found:
+        yield member
+        for _, child in internals.own_children(member):
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+
+
+def parameters_of(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Like `named_parameters`, which a subclass may have overridden."""
+    found, seen = [("", module)], {id(module)}
+    for path, member in found:
+        fresh = [(f"{path}{key}.", child) for key, child in internals.own_children(member) if id(child) not in seen]
+        seen.update(id(child) for _, child in fresh)
+        found += fresh
+    return [(path + key, tensor) for path, member in found for key, tensor in internals.own_parameters(member)]
+
+
+def _members(module: nn.Module) -> list[tuple[str, nn.Module, bool]]:
+    """Its children, then the modules that it keeps in plain lists and dicts."""
+    members = [(f".{key}", child, True) for key, child in internals.own_children(module)]
+    if not type(module).__module__.startswith("torch."):
+        for attribute, value in variables.parts_of(module):
+            if type(value) in (list, tuple, dict):
+                inner = variables.parts_of(value)
+                members += [(attribute + at, item, False) for at, item in inner if issubclass(type(item), nn.Module)]
+    return members
+
+
+def _holds(holder: object, wanted: object) -> bool:
+    if holder is wanted:
+        return True
+    if issubclass(type(holder), Optimizer):  # frameworks hand out wrappers
+        attributes = vars(holder)
+        return attributes.get("optimizer") is wanted or attributes.get("_optimizer") is wanted
+    if issubclass(type(holder), nn.Module) and isinstance(wanted, nn.Module):
+        members = list(family(holder))  # type: ignore[arg-type]
+        return any(member is wanted for member in members) or any(m is wanted for _, m, _ in _members(members[0]))
+    return False

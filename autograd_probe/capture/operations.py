@@ -1,0 +1,194 @@
+"""Each operation: its line, what fed it, what it wrote to, and the nodes that it made. This is the hot path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autograd_probe import events
+from autograd_probe.capture import internals, sites
+from autograd_probe.capture.functions import Kind, Role
+from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.internals import next_sequence_number, unobserved, version_of
+from autograd_probe.capture.records import OP, Leaf, Op, Trace, combine, merged_cuts, next_serial
+from autograd_probe.capture.tensors import tensors_in
+from autograd_probe.source.lines import Line, Origin, Stack
+
+Through = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+# These change gradients without changing which losses they came from.
+_KEEPING_GRADIENTS = ("/nn/utils/clip_grad.py", "/distributed/fsdp/", "/nn/parallel/distributed.py")
+_ARITHMETIC = (Role.SUM, Role.SCALE, Role.JOIN, Role.ASSIGN)
+
+
+class Call:
+    """An operation in progress."""
+
+    __slots__ = ("kind", "stack", "args", "kwargs", "inputs", "traces", "versions", "first", "frame", "before", "outer")
+    kind: Kind
+    stack: Stack
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+    traces: list[Trace]
+    versions: list[int]
+    first: int
+    frame: FrameType
+    before: Any  # what a special function, or a write that torch won't see, needs to know afterwards
+    outer: Any  # what had switched grad mode off before a custom Function did
+
+
+def _directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+class Operations(Part):
+    def setup(self) -> None:
+        self._ignored: dict[Line, bool] = {}
+        self._criteria: set[Stack] = set()
+        self.latest = 0  # the serial of the latest operation with a history
+
+    def begin(
+        self, kind: Kind, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Through, Call | None]:
+        """How to make the call, and what `finish` needs; None if the call is not recorded."""
+        recorder = self.recorder
+        try:
+            frame = sites.caller_of(frame)
+            stack = sites.stack_at(frame, self.thread.base)
+            through = sites.trampoline(frame, stack.line)
+            if not recorder.recording:
+                recorder.drop_inert_mode()
+                return through, None
+            if internals.transform_level() is not None or internals.tracing_state():
+                return through, None
+            if stack.line.origin is Origin.TORCH and self._is_ignored(stack.line, kind):
+                return through, None
+            with unobserved():
+                return through, self.start(kind, stack, frame, args, kwargs)
+        except Exception as error:
+            recorder.fault(error)
+            return _directly, None
+
+    def _is_ignored(self, line: Line, kind: Kind) -> bool:
+        if line not in self._ignored:
+            file = line.file.replace("\\", "/")
+            unscales = file.endswith("/amp/grad_scaler.py") and line.function not in ("scale", "apply_scale")
+            self._ignored[line] = unscales or any(part in file for part in _KEEPING_GRADIENTS)
+        return self._ignored[line] and kind.name not in ("_set_grad_enabled", "_broadcast_coalesced")
+
+    def start(
+        self, kind: Kind, stack: Stack, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | None:
+        call = Call()
+        call.kind, call.stack, call.args, call.kwargs, call.frame, call.before = kind, stack, args, kwargs, frame, None
+        if kind.role is Role.SPECIAL:
+            return self.recorder.attributes.before(call)
+        inputs = call.inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        try:
+            call.versions = list(map(version_of, inputs))
+        except RuntimeError:
+            call.versions = list(map(internals.safe_version_of, inputs))
+        traces = call.traces = []
+        trace_of = self.tensors.trace
+        for tensor in inputs:
+            trace = trace_of(tensor)
+            if trace is None or not trace.has_history:
+                trace = self._outside_graph(call, tensor, trace)
+            if trace is not None:
+                traces.append(trace)
+        call.first = next_sequence_number()
+        return call
+
+    def _outside_graph(self, call: Call, tensor: Tensor, trace: Trace | None) -> Trace | None:
+        recorder = self.recorder
+        stored = self.tensors.find(tensor)
+        if stored is not None:
+            if stored.gradients:
+                trace = recorder.gradients.trace_of(tensor, stored) or trace
+            if stored.aliases and tensor is call.inputs[0]:
+                recorder.writes.prepare(call, tensor, stored)
+        return trace or recorder.cuts.through_python(call.stack)
+
+    def finish(self, call: Call, result: Any) -> None:
+        try:
+            with unobserved():
+                if call.kind.role is Role.SPECIAL:
+                    self.recorder.attributes.after(call, result)
+                else:
+                    self.record(call, [result] if isinstance(result, Tensor) else tensors_in((result,)))
+        except Exception as error:
+            self.recorder.fault(error)
+
+    def record(self, call: Call, outputs: list[Tensor]) -> None:
+        recorder = self.recorder
+        last = next_sequence_number()
+        try:
+            versions = list(map(version_of, call.inputs))
+        except RuntimeError:
+            versions = list(map(internals.safe_version_of, call.inputs))
+        serial = next_serial()
+        written = recorder.writes.note(call, versions, serial) if versions != call.versions else []
+        op = None
+        plain = False
+        for tensor in (*outputs, *written) if written else outputs:
+            if not tensor.requires_grad:
+                plain = True
+            elif last != call.first and (node := tensor.grad_fn) is not None:
+                marks = node.metadata
+                if OP not in marks:
+                    op = marks[OP] = op or self._new_op(call, tensor, last, serial)
+        if op is not None:
+            if written or self.thread.region or recorder.deep:
+                recorder.saved.note(op, call, outputs, written)
+            if call.kind.role in _ARITHMETIC:
+                recorder.arithmetic.note(op, call)
+        if op is None or plain:
+            recorder.cuts.note(call, outputs, written, serial)
+        if recorder.deep:
+            recorder.nonfinite.follow_forward(call, op, outputs or written)
+
+    def _new_op(self, call: Call, output: Tensor, last: int, serial: int) -> Op:
+        op = Op()
+        op.kind, op.name, op.stack, op.owner = call.kind, call.kind.name, call.stack, self.tensors.owner
+        op.module, op.serial, op.first, op.last_node = self.thread.module, serial, call.first, last
+        self.latest = serial
+        combine(op, call.traces)
+        for trace in call.traces:
+            if type(trace) is Op:
+                continue
+            leaf = trace if type(trace) is Leaf else trace.last
+            if leaf is not None and (trace is leaf or trace is leaf.while_frozen):
+                op.leaves += (leaf,)
+                leaf.pending = True
+                if leaf.record is None and not leaf.searched:
+                    self.recorder.names.ask_running_module(leaf)
+            elif trace.gradients:
+                self.recorder.gradients.note_use(trace)
+            if trace.cuts:
+                op.entering = merged_cuts(op.entering, trace.cuts)
+        if output.numel() == 1:
+            op.scalar = True
+            self.recorder.nonfinite.check_value(op, output)
+        op.form = (op.stack, op.module, op.scalar, op.frozen, op.cuts)
+        if call.kind.is_criterion and call.stack not in self._criteria and not self.thread.backward:
+            self._criteria.add(call.stack)
+            self.recorder.emit(events.Criterion(events.Operation(call.stack, op.name)))
+        return op
+
+    @guarded
+    def fail(self, call: Call, error: BaseException) -> None:
+        if call.kind.role is not Role.SPECIAL:
+            if self.thread.region:
+                self.recorder.saved.note_unfinished(call)
+            if isinstance(error, RuntimeError) and torch.is_grad_enabled():
+                self.recorder.postmortem.explain_operation(call, error)
+
+
+for _entry in (Operations.begin, Operations.finish):
+    internals.hide_from_compiler(_entry.__code__, callees_too=True)
+internals.hide_from_compiler(_directly.__code__, callees_too=False)

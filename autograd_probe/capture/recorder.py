@@ -1,0 +1,239 @@
+"""The recorder: switches capture on and off, and hands events to the sinks. Nested probes share one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import nn
+
+from autograd_probe import events
+from autograd_probe.capture import internals, patches
+from autograd_probe.capture.arithmetic import Arithmetic
+from autograd_probe.capture.attributes import Attributes
+from autograd_probe.capture.backward import Backward, Run
+from autograd_probe.capture.cuts import Cuts
+from autograd_probe.capture.distributed import Distributed
+from autograd_probe.capture.gradients import Gradients
+from autograd_probe.capture.guard import Part
+from autograd_probe.capture.measure import Measure
+from autograd_probe.capture.mode import Mode
+from autograd_probe.capture.modules import Modules
+from autograd_probe.capture.names import Names
+from autograd_probe.capture.nonfinite import Nonfinite
+from autograd_probe.capture.operations import Operations
+from autograd_probe.capture.optimizers import Optimizers, Step
+from autograd_probe.capture.postmortem import Postmortem
+from autograd_probe.capture.records import Kept, Region
+from autograd_probe.capture.retention import Retention
+from autograd_probe.capture.saved import Saved
+from autograd_probe.capture.tensors import Tensors
+from autograd_probe.capture.writes import Writes
+from autograd_probe.source.lines import Stack
+
+if TYPE_CHECKING:
+    from torch.amp import GradScaler
+
+RAISE_FAULTS = "AUTOGRAD_PROBE_RAISE"  # set in the environment, this makes the probe's own faults raise
+
+
+class Sink(Protocol):
+    measures: bool
+    is_deep: bool
+    is_recording: bool
+
+    @property
+    def may_record(self) -> bool:
+        """Now or later."""
+
+    def receive(self, event: object) -> None: ...
+
+    def note_step(self, optimizer: int | None, is_done: bool) -> None:
+        """The optimizer with that id begins or ends a step, recorded or not. None ends a round of updates by hand."""
+
+    def explain(self, failure: events.Failure) -> str: ...
+
+
+class ThreadState(threading.local):
+    base: Stack | None = None  # the call of the running module
+    running: nn.Module | None = None
+    module: events.Module | None = None
+    grad_off: tuple[tuple[str, Stack | None], ...] = ()  # what switched grad mode off; the innermost last
+    inference: Stack | None = None
+    region: Region | None = None
+    backward: Run | None = None
+    steps: tuple[Step, ...] = ()
+    scaler: GradScaler | None = None
+    armed = False  # the mode has been put on this thread's stack
+    paused = False
+
+    def __init__(self) -> None:
+        self.unclaimed: list[tuple[Kept, str]] = []  # saved under hooks by the operation in progress
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.tensors, self.thread, self.mode = Tensors(), ThreadState(), Mode(self)
+        self.sinks: list[Sink] = []
+        self.recording = self.counting = self.deep = self.measuring = False
+        self.home = threading.get_ident()
+        self.operations, self.attributes, self.arithmetic = Operations(self), Attributes(self), Arithmetic(self)
+        self.cuts, self.writes, self.saved = Cuts(self), Writes(self), Saved(self)
+        self.names, self.modules, self.optimizers = Names(self), Modules(self), Optimizers(self)
+        self.backward, self.gradients, self.nonfinite = Backward(self), Gradients(self), Nonfinite(self)
+        self.measure, self.retention = Measure(self), Retention(self)
+        self.distributed, self.postmortem = Distributed(self), Postmortem(self)
+        self._patches = {install: patches.Patches() for install in _INSTALLERS}
+        self._lock = threading.RLock()
+        self._most_steps = 0
+        for part in list(vars(self).values()):
+            if isinstance(part, Part):
+                part.setup()
+
+    def attach(self, sink: Sink) -> None:
+        if not self.sinks:
+            self.home = threading.get_ident()
+        self.sinks = [*self.sinks, sink]
+        patches.active[0] = self
+        self.refresh()
+        for text in internals.LOST:
+            sink.receive(events.Limit(text))
+        for record in self.optimizers.records():
+            sink.receive(events.Introduced(record))
+
+    def detach(self, sink: Sink) -> None:
+        try:
+            if self.recording and self.sinks == [sink]:
+                self.nonfinite.finish()
+                self.gradients.interrupt()
+        finally:
+            self.sinks = [other for other in self.sinks if other is not sink]
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Install just what the sinks need now."""
+        sinks = self.sinks
+        recording = [sink for sink in sinks if sink.is_recording]
+        self.recording = bool(recording)
+        self.deep, self.measuring = any(s.is_deep for s in recording), any(s.measures for s in recording)
+        if not sinks and patches.active[0] is self:
+            patches.active[0] = None
+        self.counting = any(sink.may_record for sink in sinks)
+        needs = (bool(sinks), self.recording)
+        for (install, installed), needed in zip(self._patches.items(), needs, strict=True):
+            if not needed:
+                installed.undo()
+            elif not installed:
+                install(installed)
+        if not self.recording:
+            internals.remove_mode(self.mode)
+            self.thread.armed = False
+        elif not self.thread.armed:
+            self.thread.armed = True
+            internals.insert_mode(self.mode)
+
+    def arm_this_thread(self) -> None:
+        if not self.thread.armed and not self.backward.active:
+            self.thread.armed = True
+            internals.insert_mode(self.mode, 0)
+
+    def drop_inert_mode(self) -> None:
+        if self.thread.backward is None and not self.backward.active:
+            self.thread.armed = False
+            self.mode.leave_this_thread()
+
+    def is_watching(self) -> bool:
+        """False inside a step, and inside a torch function that the mode has already seen."""
+        return internals.mode_depth(self.mode) is not None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        depth, self.thread.paused = internals.remove_mode(self.mode), True
+        try:
+            yield
+        finally:
+            self.thread.paused = False
+            if depth is not None:
+                internals.insert_mode(self.mode, depth)
+
+    def emit(self, event: object) -> None:
+        with self._lock:
+            for sink in self.sinks:
+                sink.receive(event)
+
+    def after_step(self, optimizer: int, count: int) -> None:
+        if self.recording:
+            self.distributed.note_step()
+            if count > self._most_steps:
+                self._most_steps = count
+                self._end_iteration()
+        self.tell_step(optimizer, True)
+
+    def tell_step(self, optimizer: int | None, is_done: bool) -> None:
+        for sink in self.sinks:
+            sink.note_step(optimizer, is_done)
+        self._follow_sinks()
+
+    def end_round(self) -> None:
+        """Updates by hand have no last one; the next backward shows that they are over."""
+        if self.gradients.updated_by_hand and not self.backward.active:
+            self.gradients.updated_by_hand = False
+            if not self._most_steps:
+                self._end_iteration()
+                self.tell_step(None, True)
+
+    def _end_iteration(self) -> None:
+        self.nonfinite.forget()
+        self.retention.end_iteration()
+
+    def _follow_sinks(self) -> None:
+        """Not during a backward, whose engine has its own copy of the stack of modes."""
+        if self.recording != any(sink.is_recording for sink in self.sinks) and not self.backward.active:
+            if self.recording:
+                self.gradients.interrupt()
+            self.refresh()
+
+    def scaler_scale(self) -> float:
+        return self.thread.scaler.get_scale() if self.thread.scaler else float("inf")
+
+    def has_explained(self, error: BaseException) -> bool:
+        return any(isinstance(note, Explanation) for note in getattr(error, "__notes__", ()))
+
+    def explain(self, error: BaseException, failure: events.Failure) -> None:
+        with self._lock:
+            texts = [sink.explain(failure) for sink in self.sinks]
+        if text := next((text for text in reversed(texts) if text), None):
+            error.add_note(Explanation(text))
+
+    def fault(self, error: Exception, sink: Sink | None = None) -> None:
+        if os.environ.get(RAISE_FAULTS):
+            raise error
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        text = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
+        with contextlib.suppress(Exception):
+            (sink.receive if sink else self.emit)(events.Fault(text))
+
+
+class Explanation(str):
+    """A note of the probe's, told from others by its type. It is pickled as the plain string that it is."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+_INSTALLERS = (patches.for_any_block, patches.for_recording)
+
+
+def _leave_in_child() -> None:
+    """A forked DataLoader worker is not part of the block."""
+    if (recorder := patches.active[0]) is not None:
+        recorder.sinks, recorder._lock = [], threading.RLock()
+        recorder.refresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_in_child)

@@ -1,0 +1,209 @@
+"""What capture remembers about values, operations, leaves and storages. None of it keeps a user's tensor alive."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from autograd_probe import events
+from autograd_probe.source.lines import Stack
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage  # noqa: F401 (named in a base class)
+
+    from autograd_probe.capture.functions import Kind
+
+# Keys of a node's metadata
+OP = "autograd_probe.op"
+FREED = "autograd_probe.freed"
+RETAINED = "autograd_probe.retained"
+WATCHED = "autograd_probe.watched"
+
+MOST_CUTS = 8
+MOST_READINGS = 8
+
+next_serial = itertools.count(1).__next__
+
+# Sets of leaves are masks: each leaf has a bit.
+Gradients = dict[events.Reading, int]
+
+
+class Taint(NamedTuple):
+    """A cut that a value's ingredients have passed."""
+
+    kind: str
+    stack: Stack | None
+    operation: str
+    fed: int  # the leaves behind it
+    last: Leaf | None = None  # the nearest of them
+    at: Stack | None = None
+    related: tuple[Stack | None, ...] = ()  # made the tensor that was cut, or its direct operands
+    spent: bool = False  # a backward had already run through that tensor
+    from_many: bool = False
+
+
+class Trace:
+    """Where a value came from."""
+
+    fed = 0  # the leaves that required grad
+    frozen = 0  # the parameters that did not
+    cuts: tuple[Taint, ...] = ()  # nearest first
+    last: Leaf | None = None
+    gradients: Gradients | None = None  # those that it was computed from
+    is_gradient = False  # it is a `.grad` itself
+    stack: Stack | None = None
+    constant: Stack | None = None  # it is computed from nothing but the literal made there
+    zero = False
+    weighted = False  # it is a product or a quotient
+    inference: Stack | None = None  # the line that entered inference mode, if it was made in that mode
+    own_counter = False  # a `.data` alias, whose writes torch doesn't see
+    origin: tuple[events.Operation, bool] | None = None  # with deep=True: what made it non-finite, and whether NaN
+    has_history = False
+
+
+class Leaf(Trace):
+    """A tensor that gradient can stop at. It serves as its own trace while it requires grad."""
+
+    has_history = True
+    record: events.Parameter | None = None
+    searched = False  # the running module has been asked for its name
+    sought = False  # the frames have been searched for it
+    twin = False  # it stands in for a module's parameter, as FSDP's unsharded tensors do
+    pending = False  # a graph that no backward has freed uses it
+    frozen_at: Stack | None = None
+    first_frozen: events.Change | None = None
+    unfrozen: events.Change | None = None
+    attached: events.Change | None = None
+    successor: Leaf | None = None
+    gradient: Stored | None = None  # where its `.grad` lay when last fetched
+    changed = overwritten = False  # by something other than a step; with an owned parameter's value
+
+    def __init__(self, index: int, key: int, storage: Stored | None, is_parameter: bool) -> None:
+        self.index, self.key, self.storage, self.is_parameter = index, key, storage, is_parameter
+        self.fed = 1 << index
+        self.last = self if is_parameter else None
+        self.while_frozen = Trace()
+        self.while_frozen.frozen, self.while_frozen.last = self.fed, self
+
+
+class Op(Trace):
+    """One call of a torch function. It lives in the metadata of the nodes that it made."""
+
+    has_history = True
+    kind: Kind
+    name = ""
+    module: events.Module | None = None
+    serial = 0
+    owner: object = None  # masks mean something only to the recorder that made them
+    first = last_node = 0  # its range of sequence numbers
+    leaves: tuple[Leaf, ...] = ()  # among its own arguments
+    entering: tuple[Taint, ...] = ()  # the cuts of arguments that have no history
+    scalar = False
+    finite: bool | Tensor = True  # on an accelerator, a number of the probe's own that is finite if the result was
+    form: tuple[Any, ...] = ()  # all that a flow's plan depends on
+    dead: tuple[tuple[Trace, bool], ...] = ()  # summands that lost their history, and whether each is subtracted
+    slot: int | None = None
+    to_itself = False  # as in the assignment that ends `v[0] *= 2`
+    chosen: str = ""  # by p.name()
+    label: tuple[str, bool] | None = None  # the key or slot under which a container held it, and whether a key
+    region: Region | None = None
+    kept: tuple[Kept, ...] = ()  # saves that no slot shows, or that torch won't check
+
+    def described(self) -> events.Operation | None:
+        module = self.module.name if self.module else ""
+        return events.Operation(self.stack, self.name, module, self.serial) if self.stack else None
+
+
+class Kept(NamedTuple):
+    """A tensor as it was when something saved it."""
+
+    storage: Stored
+    version: int
+    shape: tuple[int, ...]
+    extent: tuple[int, int] | None
+    address: int
+    fingerprint: object = None
+    inside: bool = False  # it was made in the checkpoint that saved it
+
+
+@dataclass(eq=False)
+class Region:
+    """A stretch of the forward under someone's saved-tensor hooks."""
+
+    kind: str  # checkpoint, recomputation or hooks
+    stack: Stack
+    module: str
+    serial: int
+    outer: Region | None
+    inputs: tuple[Kept, ...] = ()
+    selective: bool = False
+    foreign: bool = False  # the hooks are not torch's own
+    saves: list[tuple[events.Operation, Kept, str]] = field(default_factory=list)  # with the dtype
+
+
+@dataclass(eq=False)
+class Write(events.Write):
+    extent: tuple[int, int] | None = None  # the bytes that it covers, if that is known
+    fingerprint: object = None  # of the storage before it
+    address: int | None = None  # it changed only this tensor, by `.data = ...`
+
+
+class Stored(weakref.ref["UntypedStorage"]):
+    """A storage's record, which is also a weak reference to it."""
+
+    key = 0
+    trace: Trace | None = None  # of its tensors without history...
+    aliases: dict[int, Trace] | None = None  # ...apart from these
+    leaves: tuple[Leaf, ...] = ()
+    gradients: dict[int, tuple[Leaf, int]] | None = None  # by offset: whose `.grad` lies there, and its length
+    writes: list[Write] | None = None
+    dropped = 0  # the serial of the latest write that fell out of `writes`
+
+
+def merged_cuts(ours: tuple[Taint, ...], theirs: tuple[Taint, ...]) -> tuple[Taint, ...]:
+    """One entry for each line, so that state carried through a long run stays small."""
+    if ours is theirs or not ours:
+        return theirs
+    merged = list(ours)
+    for taint in theirs:
+        for index, known in enumerate(merged):
+            if known.stack is taint.stack and known.kind == taint.kind:
+                if taint.fed & ~known.fed:
+                    merged[index] = known._replace(fed=known.fed | taint.fed, last=known.last or taint.last)
+                break
+        else:
+            merged.append(taint)
+    return tuple(merged[:MOST_CUTS])
+
+
+def merged_gradients(ours: Gradients | None, theirs: Gradients) -> Gradients:
+    if ours is None or ours is theirs:
+        return theirs
+    merged = dict(ours)
+    for reading, mask in theirs.items():
+        merged[reading] = merged.get(reading, 0) | mask
+    return merged if len(merged) <= MOST_READINGS else dict(list(merged.items())[-MOST_READINGS:])
+
+
+def combine(into: Trace, traces: list[Trace]) -> None:
+    fed = frozen = 0
+    cuts: tuple[Taint, ...] = ()
+    last = None
+    for trace in traces:
+        fed |= trace.fed
+        frozen |= trace.frozen
+        last = trace.last or last
+        if trace.cuts:
+            cuts = merged_cuts(cuts, trace.cuts)
+    into.fed, into.frozen, into.cuts, into.last = fed, frozen, cuts, last
+
+
+def indices(mask: int) -> list[int]:
+    digits = bin(mask)[:1:-1]
+    found, at = [], digits.find("1")
+    while at >= 0:
+        found.append(at)
+        at = digits.find("1", at + 1)
+    return found

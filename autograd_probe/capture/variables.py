@@ -1,0 +1,146 @@
+"""Finds objects among the variables of running frames. It runs none of the user's code."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autograd_probe.capture import internals, sites
+from autograd_probe.source.bindings import passing_names
+from autograd_probe.source.lines import Line, Origin
+
+MOST_OBJECTS = 4000
+MOST_ITEMS = 512
+DEEPEST = 4
+
+ASSIGNED, ELEMENT, PASSING = range(3)  # how a name holds its object, best first
+_SNAPSHOT_USERS = frozenset({"locals", "vars", "exec", "eval"})
+_SEQUENCES = (list, tuple, collections.deque)
+_BARREN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, types.MethodType, type(None))
+
+
+class Variable(NamedTuple):
+    rank: int
+    name: str
+    value: Any
+    line: Line  # where the frame that has it stands
+    spelled: str = "self"
+
+
+def frames(origins: tuple[Origin, ...], start: types.FrameType | None = None) -> Iterator[types.FrameType]:
+    """Innermost first."""
+    frame: types.FrameType | None = start or sys._getframe(1)
+    for _ in range(2 * sites.DEEPEST):
+        if frame is None:
+            return
+        if sites.code_of(frame).origin in origins:
+            yield frame
+        frame = frame.f_back
+
+
+def of_frame(frame: types.FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & 1:  # CO_OPTIMIZED: a function
+        return dict(frame.f_locals)
+    # Here f_locals is a snapshot that would keep deleted tensors alive. It can't be emptied if the function may have
+    # it in hand, or if a debugger may write it back.
+    if frame.f_trace is not None or not _SNAPSHOT_USERS.isdisjoint(code.co_names):
+        return {}
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    snapshot.clear()
+    return found
+
+
+def nearby(start: types.FrameType | None) -> Iterator[tuple[str, Any]]:
+    """The variables of the few innermost functions, and the attributes of `self`."""
+    for frame in itertools.islice(frames((Origin.USER, Origin.LIBRARY), start), 3):
+        for name, value in of_frame(frame).items():
+            if name.isidentifier() and not name.startswith("_"):
+                yield name, value
+                if name == "self":
+                    yield from ((key, item) for key, item in _attributes(value) if not key.startswith("_"))
+
+
+def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
+    """Each module, optimizer, tensor and container within reach of those frames, under its best name."""
+    queues: list[collections.deque[tuple[str, Any, Line, int]]] = [collections.deque() for _ in range(3)]
+    namespaces: dict[int, types.FrameType] = {}
+    for frame in reversed(list(frames((origin,)))):
+        line, passing = sites.line_of(frame), passing_names(frame.f_code)
+        if origin is Origin.USER:
+            namespaces.setdefault(id(frame.f_globals), frame)
+        if frame.f_code.co_name == "<module>":
+            namespaces[id(frame.f_globals)] = frame
+        elif frame.f_code.co_flags & 1:
+            for name, value in of_frame(frame).items():
+                queues[PASSING if name in passing else ASSIGNED].append((name, value, line, 0))
+    for frame in namespaces.values():
+        line = sites.line_of(frame)
+        passing = passing_names(frame.f_code) if frame.f_code.co_name == "<module>" else frozenset()
+        for name, value in list(frame.f_globals.items()):
+            if not name.startswith("_") and name not in ("In", "Out"):
+                queues[PASSING if name in passing else ASSIGNED].append((name, value, line, 0))
+    found: dict[int, Variable] = {}
+    for rank, queue in enumerate(queues):
+        while queue and len(found) < MOST_OBJECTS * (rank + 1):
+            name, value, line, level = queue.popleft()
+            if id(value) in found or _is_barren(type(value)) or name.startswith("."):
+                continue
+            found[id(value)] = Variable(rank, name.removeprefix("self."), value, line, name)
+            if level < depth:
+                for suffix, item in parts_of(value):
+                    inner = max(rank, ELEMENT if suffix[0] == "[" else ASSIGNED)
+                    queues[inner].append((name + suffix, item, line, level + 1))
+    return list(found.values())
+
+
+def parts_of(value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, (Tensor, Optimizer)):
+        return []
+    if issubclass(kind, dict):
+        items = list(itertools.islice(dict.items(value), MOST_ITEMS))
+        return [(f"[{key!r}]" if type(key) in (str, int) else "[...]", item) for key, item in items]
+    for sequence in _SEQUENCES:
+        if issubclass(kind, sequence):
+            elements = list(itertools.islice(sequence.__iter__(value), MOST_ITEMS))
+            fields = vars(kind).get("_fields")
+            names = [f".{field}" for field in fields] if fields else [f"[{index}]" for index in range(len(elements))]
+            return list(zip(names, elements, strict=False))
+    skipped = internals.MODULE_FIELDS if issubclass(kind, nn.Module) else ()
+    return [(f".{key}", item) for key, item in _attributes(value) if key not in skipped]
+
+
+def _attributes(value: object) -> list[tuple[str, Any]]:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    items = list(attributes.items()) if type(attributes) is dict else []
+    return [(key, item) for key, item in items if type(key) is str and not key.startswith("__")]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_barren(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    return issubclass(kind, _BARREN) or package in ("autograd_probe", "logging", "_pytest", "IPython", "ipykernel")
+
+
+def names_of(tensor: Tensor) -> list[str]:
+    """Every plain variable that holds the tensor now, innermost frame first; else its best name of any kind."""
+    names = [
+        name
+        for frame in frames((Origin.USER,))
+        for name, value in of_frame(frame).items()
+        if value is tensor and name.isidentifier()
+    ]
+    return names or [variable.name for variable in search(Origin.USER) if variable.value is tensor]

@@ -1,0 +1,94 @@
+"""`probe()`: entering and leaving the block."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from autograd_probe import capture, options
+from autograd_probe.output import STANDARD_ERROR, Log, Output
+from autograd_probe.render.text import finding_text
+from autograd_probe.report import Report
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class probe:
+    """Explains autograd's errors, and records which loss trains what. A context manager and a decorator.
+
+    save: a path or several, written when the block ends and when a finding appears; `{rank}` and `{pid}` are filled in
+    log: a stream, a `logging.Logger` or None; standard error by default
+    expect: for each loss's name, what it is meant to train
+    strict: leaving the block with a warning raises an AssertionError
+    ignore: codes, or `code:pattern` for some parameters or losses
+    measure: each term's gradient norms, and the cosines between terms
+    deep: catch changes that no torch call makes, count saved bytes, and find the first NaN in the forward
+    steps: record only the first so many iterations, or those in a range
+    """
+
+    def __init__(
+        self,
+        *,
+        save: options.PathLike | Iterable[options.PathLike] | None = None,
+        log: Log = STANDARD_ERROR,
+        expect: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        ignore: str | Iterable[str] = (),
+        measure: bool = False,
+        deep: bool = False,
+        steps: int | range | None = None,
+        **unknown: Any,
+    ) -> None:
+        options.refuse_unknown(unknown)
+        capture.require_supported_torch()
+        from autograd_probe.recording import Recording  # imports torch
+
+        options.check_log(log)
+        output = Output(log, options.paths(save))
+        self._recording = Recording(
+            output, options.targets(expect), options.ignored(ignore), options.recorded_steps(steps)
+        )
+        self._recording.measures, self._recording.is_deep = bool(measure), bool(deep)
+        self._strict = strict
+        self._depth = 0
+
+    @property
+    def report(self) -> Report:
+        """What has been seen so far."""
+        return self._recording.report()
+
+    def name(self, **subjects: Any) -> None:
+        """Override the names of modules, optimizers or losses: `p.name(critic=net_d)`."""
+        for name, subject in subjects.items():
+            self._recording.name(name, subject)
+
+    def __enter__(self) -> probe:
+        if not self._depth:
+            self._recording.start()
+        self._depth += 1
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        findings = self._recording.stop()
+        warnings = [finding for finding in findings if finding.severity == "warning"]
+        if self._strict and warnings and (error is None or (isinstance(error, SystemExit) and not error.code)):
+            raise AssertionError("the probe is strict, and found:\n\n" + "\n\n".join(map(finding_text, warnings)))
+
+    def __call__(self, function: F) -> F:
+        if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError("@probe() decorates a plain function; in a generator or coroutine, use `with probe():`")
+
+        @functools.wraps(function)
+        def probed(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(F, probed)

@@ -1,0 +1,450 @@
+"""The plain records that capture emits. None of them holds a tensor, a graph node or a frame.
+
+Records compare by identity: capture makes one for each thing that it names, and reuses it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from autograd_probe.source.lines import Line, Stack
+
+# The things that events speak of
+
+
+@dataclass(eq=False)
+class Module:
+    name: str
+    type: str
+    parent: Module | None = None
+    children: list[Module] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+    is_container: bool = False  # a ModuleList or ModuleDict
+    registered: bool = True  # False if its parent holds it in a plain list or dict
+    attached: Change | None = None
+    spelled: str = ""  # for an outermost module: as the code writes it, if that differs, as self.net does
+
+    @property
+    def root(self) -> Module:
+        return self.parent.root if self.parent else self
+
+    def all_parameters(self) -> list[Parameter]:
+        return [*self.parameters, *(p for child in self.children for p in child.all_parameters())]
+
+
+@dataclass(eq=False)
+class Parameter:
+    """A leaf tensor. A new tensor under an old name takes over the record."""
+
+    name: str
+    module: Module | None = None
+    shape: tuple[int, ...] = ()
+    is_input: bool = False  # neither an nn.Parameter nor updated, so far
+    anonymous: bool = False  # the user's code has no name for it
+    owners: list[Optimizer] = field(default_factory=list)
+    attached: Change | None = None
+    frozen: Change | None = None  # the first time
+    unfrozen: Change | None = None
+    successor: Parameter | None = None  # took its place in the module
+
+
+@dataclass(eq=False)
+class Optimizer:
+    name: str
+    type: str
+    parameters: list[Parameter] = field(default_factory=list)
+    built: Change | None = None  # None if that was before the block
+    spelled: str = ""
+
+
+@dataclass(eq=False)
+class Change:
+    """Where and when something happened. Serials count up through the process."""
+
+    stack: Stack
+    serial: int
+
+
+@dataclass(eq=False)
+class Operation:
+    stack: Stack
+    name: str
+    module: str = ""
+    serial: int = 0
+
+
+@dataclass(eq=False)
+class Cut:
+    """Where a value lost its history."""
+
+    kind: str  # detach, data, number, numpy, rewrap, copy, discrete, grad, grad-mode, function, frozen or constant
+    stack: Stack | None  # None if the cause lies before the block
+    operation: str
+    sources: Sequence[Parameter] = ()  # what the value had been computed from
+    at: Stack | None = None  # the operation that first went without history, where that is another line
+    from_many: bool = False  # the operation took a list of tensors
+
+
+@dataclass(eq=False)
+class Write:
+    """Writes to one storage by one line, which took its version from `before` to `after`."""
+
+    stack: Stack
+    operation: str
+    serial: int
+    before: int
+    after: int
+    tracked: bool = True  # torch's version counter saw it
+    module: str = ""
+    optimizer: Optimizer | None = None
+    thread: str = ""  # if not the one that entered the block
+    in_backward: bool = False
+    through_view: bool = False
+    has_plain_form: bool = False  # as add_ has add
+
+
+@dataclass(eq=False)
+class Term:
+    name: str
+    stack: Stack | None
+    parts: list[Term] = field(default_factory=list)
+    parent: Term | None = None
+    aliases: list[str] = field(default_factory=list)  # other names of the same value
+    spelled: str = ""  # an expression that gives it where backward is called, if there is one
+    summand: str = ""  # the same with its sign and weight, as a single number; empty if that is not certain
+    scaled: bool = False  # by a gradient scaler
+    zero: bool = False
+    cut: Cut | None = None  # it has no history at all
+    offset: bool = False  # it has none on purpose, as in a straight-through estimator
+    baseline: bool = False  # it has none and is plainly subtracted, which may be on purpose
+
+    def family(self) -> list[Term]:
+        """Itself and all below it, parents first."""
+        found = [self]
+        for term in found:
+            found += term.parts
+        return found
+
+
+@dataclass(eq=False)
+class Share:
+    """Parameters that stand in the same relation to the same terms."""
+
+    state: str  # reached, or a state of the report that the graph alone decides
+    terms: Sequence[Term]  # the finest
+    parameters: Sequence[Parameter]
+    cut: Cut | None = None
+
+
+@dataclass(eq=False)
+class Link:
+    """Gradient goes from one station (a module that holds parameters, or a bare parameter) to the next."""
+
+    source: Module | Parameter | None
+    target: Module | Parameter
+    terms: Sequence[Term]
+    cut: Cut | None = None
+
+
+@dataclass(eq=False)
+class Flow:
+    """What a backward's graph says. Backwards over graphs of the same form share one."""
+
+    roots: Sequence[Term]
+    shares: list[Share] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    weights: Sequence[Parameter] = ()  # those that only weigh terms
+    criteria: Sequence[Stack] = ()  # the calls of torch's loss functions in it
+    models: Sequence[Module] = ()  # the outermost modules that it runs through, in that order
+    limits: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Reading:
+    """The gradients as they stood after one backward. Values computed from them point here."""
+
+
+# Events
+
+
+@dataclass(eq=False)
+class Forward:
+    module: Module
+    stack: Stack
+    serial: int
+
+
+@dataclass(eq=False)
+class Backward:
+    """A call of backward() or grad() begins."""
+
+    stack: Stack
+    serial: int
+    flow: Flow
+    accumulates: bool  # False for grad()
+    retains: bool
+    reading: Reading
+    watched: bool = False  # hooks or retain_grad see its gradients
+    outer: Backward | None = None  # it runs inside that one, as a reentrant checkpoint's does
+
+
+@dataclass(eq=False)
+class Deposited:
+    backward: Backward
+    share: Share
+    parameters: Sequence[Parameter]
+    synced: bool | None = None  # whether DistributedDataParallel averages it; None without DDP
+
+
+@dataclass(eq=False)
+class Cleared:
+    parameters: Sequence[Parameter]
+    stack: Stack | None  # None if it happened unseen
+    subject: Module | Optimizer | None = None
+
+
+@dataclass(eq=False)
+class Read:
+    """The values of these parameters' gradients were used."""
+
+    parameters: Sequence[Parameter]
+    reading: Reading
+
+
+Ingredients = Sequence[tuple[Reading, Sequence[Parameter]]]
+
+
+@dataclass(eq=False)
+class Assigned:
+    """A `.grad` got a value computed from these gradients; with none, its origin is unknown."""
+
+    parameter: Parameter
+    ingredients: Ingredients
+    adds: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    optimizer: Optimizer
+    stack: Stack
+    serial: int
+    parameters: Sequence[Parameter]  # those with a gradient
+    waiting: Sequence[Parameter] = ()  # those that require one and have none
+    skipped: bool = False
+    scale: float | None = None  # the scaler's, if it skipped the step
+    again: bool = False  # a further evaluation of the same step's closure
+
+
+@dataclass(eq=False)
+class HandUpdate:
+    parameter: Parameter
+    ingredients: Ingredients
+    stack: Stack
+    serial: int
+
+
+@dataclass(eq=False)
+class Overwritten:
+    """A parameter was changed, though not by a step, to a value computed from `sources`."""
+
+    parameter: Parameter
+    sources: Sequence[Parameter]
+
+
+@dataclass(eq=False)
+class Introduced:
+    """Something got its name."""
+
+    subject: Module | Optimizer
+
+
+@dataclass(eq=False)
+class NonfiniteLoss:
+    terms: Sequence[Term]
+    stack: Stack | None  # of the backward, if there was one
+    origin: Operation | None
+
+
+@dataclass(eq=False)
+class NonfiniteGradient:
+    """Gradients that the next Step event concerns are not finite."""
+
+    parameters: Sequence[Parameter]
+    origin: Operation | None
+    node: str  # the origin's backward function
+
+
+@dataclass(eq=False)
+class Saved:
+    """A tensor that an operation kept for its backward."""
+
+    operation: Operation | None  # None if it ran unseen
+    shape: Sequence[int]
+    version: int
+    slot: str = ""  # torch's name for it, such as result or weight
+    node: str = ""
+    parameter: Parameter | None = None
+    name: str = ""  # of a buffer or a variable that holds it
+    is_buffer: bool = False
+
+
+@dataclass(eq=False)
+class UntrackedWrite:
+    backward: Backward
+    saved: Saved
+    write: Write | None
+    hidden_by: str = ""  # checkpoint or hooks, where these switched torch's check off
+
+
+@dataclass(eq=False)
+class GraphsRetained:
+    count: int
+    created: Stack
+    holder: Line | None
+    container: str
+    sums: bool = False  # the holder is a running sum, not a container
+
+
+@dataclass(eq=False)
+class Criterion:
+    """One of torch's loss functions made a result with a history, for the first time at this line."""
+
+    operation: Operation
+
+
+@dataclass(eq=False)
+class UnchangedWeights:
+    optimizer: Optimizer
+    stack: Stack
+    parameters: Sequence[Parameter]
+    dtype: str
+
+
+@dataclass(eq=False)
+class Measured:
+    flow: Flow
+    norms: dict[Term, dict[Parameter, float]]
+    dots: list[tuple[Term, Term, dict[Parameter, float]]]
+    obstacle: str = ""  # why nothing was measured
+
+
+@dataclass(eq=False)
+class SavedMemory:
+    backward: Backward
+    modules: dict[Module | None, tuple[int, int]]  # tensors and bytes
+
+
+@dataclass(eq=False)
+class Forgotten:
+    """What these gradients hold is no longer known."""
+
+    parameters: Sequence[Parameter]
+
+
+@dataclass(eq=False)
+class Limit:
+    text: str
+
+
+@dataclass(eq=False)
+class Fault:
+    """The probe itself failed."""
+
+    text: str
+
+
+# Failures: torch raised, and the sink answers with the note for its exception
+
+
+@dataclass(eq=False)
+class Failure:
+    stack: Stack
+
+
+@dataclass(eq=False)
+class Reuse:
+    """A new operation that hangs on a graph through which an earlier backward ran."""
+
+    earlier: Backward
+    link: Operation | None  # None if the same loss was used again
+    maker: Operation | None  # made the tensor that both graphs share
+    first_use: Stack | None  # where the earlier graph used that tensor
+    names: Sequence[str]  # variables that hold it now
+    several: bool  # the maker's function returns it in a tuple, as an LSTM does its state
+    recurs: bool  # the maker's line is in the new graph too
+    below: Sequence[Parameter]  # what lies behind the tensor
+
+
+@dataclass(eq=False)
+class Spoiled(Failure):
+    backward: Backward
+    saved: Saved
+    version: int
+    write: Write | None
+    dropped: bool  # the write is older than the records that are kept
+    terms: Sequence[Term]
+    route: Sequence[Operation]  # from the loss to the operation that saved it
+    models: Sequence[Module]
+    safe: Sequence[Parameter]  # reachable without any spoiled node
+    reuse: Reuse | None
+
+
+@dataclass(eq=False)
+class Freed(Failure):
+    backward: Backward
+    operation: Operation | None  # whose saved tensors are gone
+    reuse: Reuse | None  # None if the earlier backward ran unseen
+    terms: Sequence[Term]
+    route: Sequence[Operation]
+    stations: Sequence[Module | Parameter]
+    next_error: tuple[Saved, Write] | None  # what retain_graph=True would run into
+
+
+@dataclass(eq=False)
+class NoHistory(Failure):
+    name: str
+    cuts: Sequence[Cut]
+    is_input: bool = False  # it is grad()'s input, not the loss, that does not require grad
+
+
+@dataclass(eq=False)
+class UnusedInput(Failure):
+    backward: Backward
+    names: Sequence[str]
+    parameters: Sequence[Parameter]
+    cuts: Sequence[Cut]
+    derived: Operation | None  # made the input, from something that the output does depend on
+    seen: bool  # the output's forward ran inside the block
+
+
+@dataclass(eq=False)
+class InferenceTensor(Failure):
+    operation: Operation
+    name: str
+    shape: Sequence[int]
+    created: Stack | None
+    mode: Stack | None  # where inference mode was entered
+
+
+@dataclass(eq=False)
+class CheckpointMismatch(Failure):
+    operation: Operation | None
+    recomputed: Operation | None
+    before: str  # shape and type, or how many tensors
+    after: str
+
+
+@dataclass(eq=False)
+class DdpUnused(Failure):
+    model: Module
+    parameters: Sequence[Parameter]
+    outputs: Sequence[tuple[str, Operation | None]]  # those that depend on them, and that no backward reached
+    backward: Stack | None
+
+
+@dataclass(eq=False)
+class DdpMarkedTwice(Failure):
+    model: Module
+    parameters: Sequence[Parameter]
+    backwards: Sequence[tuple[Stack, Operation | None]]  # with the checkpoint, for a nested one

@@ -1,0 +1,166 @@
+"""One probe's recording: the sink that it gives to capture, and what it publishes."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import platform
+
+import autograd_probe
+from autograd_probe import events
+from autograd_probe.analysis.session import Session
+from autograd_probe.capture import patches, subjects
+from autograd_probe.capture.recorder import Recorder
+from autograd_probe.output import Output
+from autograd_probe.render.text import finding_text
+from autograd_probe.report import Finding, Report, resolve_objects_with
+
+LONG_RUN = 100  # iterations after which a probe that is entered for each step gives verdicts about the whole run
+
+
+class Recording:
+    measures = is_deep = False
+
+    def __init__(self, output: Output, expect: dict[str, list[object]], ignore: list[str], steps: range | None) -> None:
+        targets = {
+            key: [item if isinstance(item, str) else functools.partial(self._parameters_of, item) for item in items]
+            for key, items in expect.items()
+        }
+        self.session = Session(targets, ignore, self._found)
+        self.output, self.steps = output, steps
+        self.cached: Report | None = None
+        self._recorder: Recorder | None = None
+        self._steps_taken: collections.Counter[int] = collections.Counter()
+        self._is_open = self._is_reporting = False
+        self._iteration = self._iterations_before = 0
+        self.is_recording = steps is None or 0 in steps
+        self._process = os.getpid()
+
+    def recorder(self) -> Recorder:
+        if not self._is_open:
+            self._recorder = patches.current() or self._recorder or Recorder()
+        assert self._recorder is not None
+        return self._recorder
+
+    def name(self, name: str, subject: object) -> None:
+        if stack := subjects.give_name(self.recorder(), name, subject):
+            self.session.losses.rename(stack, name)
+        self.cached = None
+
+    def start(self) -> None:
+        self._update_rank()
+        self.output.check()
+        self._iterations_before = self.session.clock.iterations
+        recorder = self.recorder()
+        self._is_open, self.cached, self._process = True, None, os.getpid()
+        try:
+            recorder.attach(self)
+        except BaseException:
+            self._is_open = False
+            recorder.detach(self)
+            raise
+
+    def stop(self) -> list[Finding]:
+        recorder = self.recorder()
+        try:
+            recorder.detach(self)
+        except BaseException:  # an interrupt must not leave torch half patched
+            recorder.detach(self)
+            raise
+        finally:
+            self._is_open, self.cached = False, None
+        return self._conclude() if os.getpid() == self._process else []
+
+    def _conclude(self) -> list[Finding]:
+        try:
+            return self._publish()
+        except Exception as error:
+            self.recorder().fault(error, self)
+            return []
+
+    def _publish(self) -> list[Finding]:
+        self._update_rank()
+        iterations = self.session.clock.iterations
+        is_whole = iterations - self._iterations_before > 1 or iterations >= LONG_RUN
+        findings = self.session.current_findings(is_final=True, is_whole_run=is_whole)
+        for finding in findings:
+            if finding.severity != "error":  # an error's explanation is in its traceback
+                self.output.finding(finding)
+        if self.output.log is not None and (not self.output.rank or any(f.severity != "note" for f in findings)):
+            if self.output.is_new(self.session.losses.fingerprint()):
+                self.output.table(self.report())
+        if self.output.patterns:
+            self.output.save(self.report())
+        return findings
+
+    def report(self) -> Report:
+        if self.cached is not None:
+            return self.cached
+
+        self._is_reporting = True
+        try:
+            report = self.session.report(is_final=not self._is_open or not self.may_record)
+        finally:
+            self._is_reporting = False
+        report.rank = self.output.rank
+        report.versions = {
+            "autograd_probe": autograd_probe.__version__,
+            "torch": subjects.torch_version(),
+            "python": platform.python_version(),
+        }
+        if self.steps is not None and not self.may_record:
+            report.limits.append(
+                f"only iterations {self.steps.start} to {self.steps.stop - 1} were recorded, as steps= asks"
+            )
+        resolve_objects_with(report, subjects.resolver(self.recorder()))
+        self.cached = None if self._is_open else report
+        return report
+
+    def _update_rank(self) -> None:
+        launched = os.environ.get("RANK", "")
+        known = (subjects.process_rank(), self.output.rank, int(launched) if launched.isdigit() else None)
+        self.output.rank = next((rank for rank in known if rank is not None), None)
+
+    def _parameters_of(self, item: object) -> list[events.Parameter]:
+        return subjects.records_of(self.recorder(), item if isinstance(item, list) else [item], naming=True)
+
+    def _found(self, finding: Finding) -> None:
+        self._update_rank()
+        if finding.severity != "error":
+            self.output.finding(finding)
+        if self.output.patterns and not self._is_reporting:
+            self.output.save(self.report())
+
+    # For capture
+
+    @property
+    def may_record(self) -> bool:
+        return self.steps is None or self.is_recording or self._iteration < self.steps.stop
+
+    def receive(self, event: object) -> None:
+        if self.is_recording or isinstance(event, (events.Fault, events.Limit, events.Introduced)):
+            self.session.receive(event)
+
+    def note_step(self, optimizer: int | None, is_done: bool) -> None:
+        """An iteration is over once every optimizer has had its turn, or one is about to have another."""
+        if self.steps is None:
+            return
+        taken = self._steps_taken
+        if optimizer is not None:
+            taken[optimizer] += is_done
+        self._iteration = max(taken.values(), default=self.session.clock.rounds)
+        if self._iteration in self.steps:
+            self.is_recording = True
+        elif self.is_recording:
+            is_last = self._iteration > 1 and min(taken.values(), default=0) == self._iteration
+            if optimizer is None or (is_last if is_done else taken[optimizer] == self._iteration):
+                self.is_recording = False
+                if not self.may_record:
+                    self._conclude()
+
+    def explain(self, failure: events.Failure) -> str:
+        finding = self.session.explain(failure)
+        if finding is not None and not self.is_recording:
+            finding.notes.append("this iteration was outside steps=, so only what the graph itself shows is known")
+        return f"\n{finding_text(finding)}" if finding else ""
