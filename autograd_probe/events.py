@@ -397,7 +397,7 @@ class Freed(Failure):
     reuse: Reuse | None  # None if the earlier backward ran unseen
     terms: Sequence[Term]
     route: Sequence[Operation]
-    stations: Sequence[Module | Parameter]
+    parameters: Sequence[Parameter]  # those that the freed operations took
     next_error: tuple[Saved, Write] | None  # what retain_graph=True would run into
 
 

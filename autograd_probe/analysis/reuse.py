@@ -12,7 +12,9 @@ from autograd_probe.source.lines import Stack
 def shared_names(reuse: events.Reuse) -> list[str]:
     """What the tensor that both graphs share is called, now or where it was made."""
     holders = sorted(holders_of(reuse.maker.stack, None, True), key=lambda h: h.rank) if reuse.maker else []
-    return [*reuse.names, *(holder.spelled or holder.name for holder in holders if holder.kind <= Kind.SLOT)]
+    levels = reuse.maker.stack.levels[-1:] if reuse.maker else ()
+    assigned = [name for line in levels if (name := rewrites.assigned_name(line)) and "," not in name]
+    return [*reuse.names, *(holder.spelled or holder.name for holder in holders if holder.kind <= Kind.SLOT), *assigned]
 
 
 def shared_name(reuse: events.Reuse) -> str:

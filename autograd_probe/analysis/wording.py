@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from autograd_probe import events
 from autograd_probe.report import Excerpt, Site
-from autograd_probe.source.lines import Line, Stack
+from autograd_probe.source.lines import Line, Origin, Stack, shared_depth
 from autograd_probe.source.syntax import decorator_line
 
 LONGEST_SOURCE = 400
@@ -66,6 +66,13 @@ def where(stack: Stack | None, beside: Stack | None = None) -> str:
     return f"{os.path.basename(line.file)}:{line.number}"
 
 
+def where_beside(stack: Stack, other: Stack) -> str:
+    """The line of `stack` in the function that also leads to `other`, which is the one that can be moved."""
+    depth = min(shared_depth(stack, other), len(stack.levels) - 1)
+    line = stack.levels[depth] if depth >= 0 else None
+    return where(Stack(line, None) if line and line.origin is Origin.USER else stack, other)
+
+
 def listed(names: Iterable[str], most: int = 3) -> str:
     unique = list(dict.fromkeys(names))
     if len(unique) > most:
@@ -117,7 +124,7 @@ def spelled(part: events.Module | events.Parameter | events.Optimizer) -> str:
 
 def inputs_code(parameters: Sequence[events.Parameter], some_frozen: bool = False) -> str:
     """An expression for `inputs=`."""
-    parts = covering(parameters)
+    parts = sorted(covering(parameters), key=lambda part: part.name)
     items = [f"*{spelled(part)}.parameters()" if isinstance(part, events.Module) else spelled(part) for part in parts]
     single = items[0][1:] if len(items) == 1 and items[0].startswith("*") else ""
     if some_frozen:
@@ -133,7 +140,7 @@ def call_of(backward: events.Backward) -> str:
     """Such as `critic_loss.backward()`."""
     name = loss_of(backward)
     if not backward.accumulates:
-        return f"autograd.grad({name})"
+        return f"autograd.grad() inside {call_of(backward.outer)}" if backward.outer else f"autograd.grad({name})"
     return f"({name}).backward()" if re.search(r"[ ]", re.sub(r"\(.*\)", "", name)) else f"{name}.backward()"
 
 
@@ -154,4 +161,6 @@ def operation_name(name: str) -> str:
 
 
 def with_code(prose: str, code: str | None) -> str:
+    if code and re.fullmatch(r"(\S+) = \1", code):
+        return f"{prose}: remove that line"
     return f"{prose}:\n{code}" if code else prose

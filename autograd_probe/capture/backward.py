@@ -40,7 +40,7 @@ class Mark:
     """Left on the nodes that a backward ran. It dies with them."""
 
     event: events.Backward
-    first_use: dict[Stack | None, Stack | None]
+    first_use: dict[object, Stack | None]
 
 
 @dataclass(eq=False)
@@ -65,6 +65,7 @@ class Run:
     pushed: bool = False
     restore: tuple[Any, ...] = ()
     hooks: list[Any] = field(default_factory=list)
+    suspicions: list[events.UntrackedWrite] = field(default_factory=list)  # findings, unless torch raises
     recomputed: Region | None = None  # the latest checkpoint to have run again
 
 
@@ -213,6 +214,8 @@ class Backward(Part):
             self.active.remove(run)
         if self.recorder.recording:
             self._deposit(run, list(run.awaited), completed=error is None)
+            for suspicion in run.suspicions if error is None else ():
+                self.recorder.emit(suspicion)
             if error is None and run.mark and not run.accumulates:
                 self._note_results(run, results)
         if isinstance(error, Exception):

@@ -10,7 +10,6 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals, variables
 from autograd_probe.capture.records import FREED, OP, RETAINED, Kept, Op, Stored
-from autograd_probe.capture.stations import station_of
 from autograd_probe.capture.tensors import shape_of
 from autograd_probe.capture.writes import spoiler
 from autograd_probe.source.lines import Origin
@@ -132,7 +131,7 @@ class BrokenGraph:
         mask = 0
         for number in gone:
             mask |= self.plan.masks[number]
-        stations = {station_of(leaf): None for n in gone if (user := graph.ops[n]) for leaf in user.leaves}
+        records = {leaf.record: None for n in gone if (user := graph.ops[n]) for leaf in user.leaves}
         return events.Freed(
             self.run.stack,
             self.mark.event,
@@ -140,14 +139,14 @@ class BrokenGraph:
             self._reuse(path, FREED),
             self.plan.terms_in(mask),
             self._route(path),
-            [station for station in stations if station],
+            [record for record in records if record and not record.is_input],
             next((found for number in gone if (found := self._next_error(number, list(errors[number])))), None),
         )
 
     def _next_error(self, number: int, slots: list[str]) -> tuple[events.Saved, events.Write] | None:
         """The slots are empty now, but their names say which arguments they held."""
         graph, op = self.graph, self.graph.ops[number]
-        if op is None:
+        if op is None or op.stack is None:
             return None
         edges = [graph.index.get(node) for node, _ in graph.nodes[number].next_functions]
         leaves = dict(zip(graph.accumulators, self.run.leaves, strict=True))
@@ -180,10 +179,13 @@ class BrokenGraph:
                 mark.event,
                 link and link.described(),
                 maker and maker.described(),
-                mark.first_use.get(maker.stack) if maker else None,
+                mark.first_use.get((maker.stack, maker.module)) if maker else None,
                 _names_of_result(maker),
                 several=maker is not None and maker.name == "lstm",
-                recurs=maker is not None and any(op and op is not maker and op.stack is maker.stack for op in above),
+                recurs=maker is not None
+                and any(
+                    op and op is not maker and op.stack is maker.stack and op.module is maker.module for op in above
+                ),
                 below=[leaf.record for n, leaf in leaves if n in below and leaf.record],
             )
         return None

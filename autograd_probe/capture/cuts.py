@@ -61,6 +61,8 @@ class Cuts(Part):
         trace = Trace()
         trace.stack, trace.own_counter = call.stack, call.kind.name == "data"
         trace.weighted = call.kind.role is Role.SCALE
+        if call.kind.role in (Role.SCALE, Role.KEEP) and len(call.traces) == 1 and (made := call.traces[0].stack):
+            trace.before_weights = (made, *call.traces[0].before_weights[:2])
         combine(trace, call.traces)
         attached = Trace()
         combine(attached, [source for source in call.traces if source.has_history])

@@ -39,7 +39,7 @@ class Plan:
     groups: list[list[events.Share]]  # for each variable, the shares in which gradient arrives
     values: dict[events.Term, list[int]] = field(default_factory=dict)  # the nodes that give each term's value
     seeds: list[list[int]] = field(default_factory=list)  # for each finest term, the nodes at which it begins
-    first_use: dict[Stack | None, Stack | None] = field(default_factory=dict)  # where each line's result went first
+    first_use: dict[object, Stack | None] = field(default_factory=dict)  # where each line's result went first
     gates: dict[int, dict[int, int]] = field(default_factory=dict)  # for each node of a sum: the terms behind a child
     checks: Checks | None = None
     signature: tuple[object, ...] = ()
@@ -215,7 +215,7 @@ class Planner:
             user = graph.ops[number]
             for child in graph.children[number]:
                 if user is not None and (maker := graph.ops[child]) is not None and maker is not user:
-                    plan.first_use.setdefault(maker.stack, user.stack)
+                    plan.first_use.setdefault((maker.stack, maker.module), user.stack)
         compiled = {op.name for op in running if op.name == "CompiledFunction"}
         if compiled and len(plan.finest) > 1:
             flow.limits.append(

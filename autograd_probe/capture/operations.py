@@ -13,7 +13,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.functions import Kind, Role
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.internals import next_sequence_number, unobserved, version_of
+from autograd_probe.capture.internals import base_of, next_sequence_number, unobserved, version_of
 from autograd_probe.capture.records import OP, Leaf, Op, Trace, combine, merged_cuts, next_serial
 from autograd_probe.capture.tensors import tensors_in
 from autograd_probe.source.lines import Line, Origin, Stack
@@ -142,6 +142,10 @@ class Operations(Part):
                 marks = node.metadata
                 if OP not in marks:
                     op = marks[OP] = op or self._new_op(call, tensor, last, serial)
+                    base = base_of(tensor)  # stands for its views later
+                    if base is not None and (node := base.grad_fn) is not None:
+                        if internals.sequence_number(node) >= call.first:
+                            node.metadata.setdefault(OP, op)
         if op is not None:
             if written or self.thread.region or recorder.deep:
                 recorder.saved.note(op, call, outputs, written)

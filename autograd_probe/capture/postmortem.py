@@ -18,7 +18,8 @@ from autograd_probe.capture.guard import Part
 from autograd_probe.capture.records import OP, Op, Region, Taint, Trace, combine
 from autograd_probe.capture.tensors import shape_of
 from autograd_probe.source.holders import holders_of
-from autograd_probe.source.lines import Origin
+from autograd_probe.source.lines import Origin, Stack
+from autograd_probe.source.rewrites import mentions
 
 if TYPE_CHECKING:
     from autograd_probe.capture.backward import Run
@@ -74,7 +75,7 @@ class Postmortem(Part):
         trace = self.tensors.trace(suspects[0]) or Trace()
         self.recorder.names.name_all_in(trace.fed | trace.frozen)
         cuts = [] if is_input and not trace.cuts else self._ranked(trace.cuts) or list(self._other_causes(trace))
-        return events.NoHistory(run.stack, self._name(suspects[0], trace), cuts, is_input)
+        return events.NoHistory(run.stack, self._name(suspects[0], trace, run.stack), cuts, is_input)
 
     def _ranked(self, taints: tuple[Taint, ...] | list[Taint]) -> list[events.Cut]:
         """A cut from something that an optimizer trains comes first; one that is usually meant comes last."""
@@ -94,12 +95,13 @@ class Postmortem(Part):
         elif trace.constant:
             yield events.Cut("constant", trace.constant, "tensor")
 
-    def _name(self, tensor: Tensor, trace: Trace | None) -> str:
+    def _name(self, tensor: Tensor, trace: Trace | None, call: Stack) -> str:
         leaf = self.tensors.known_leaf(tensor)
         if leaf is not None and leaf.record is not None and leaf.record.module is not None:
             return leaf.record.name
         held = sorted(holders_of(trace.stack), key=lambda holder: holder.rank) if trace and trace.stack else []
-        return next(iter(variables.names_of(tensor) or [holder.name for holder in held]), "")
+        names = variables.names_of(tensor) or [holder.name for holder in held]
+        return next(iter([name for name in names if call.user and mentions(call.user, name)] or names), "")
 
     def _unused_input(self, run: Run) -> events.UnusedInput | None:
         assert run.graph and run.mark
@@ -120,7 +122,7 @@ class Postmortem(Part):
         derived = made.described() if made and not taints and made.fed & output.fed else None
         if made and not taints and not derived:
             taints = [taint for taint in output.cuts if taint.fed & wanted.fed]
-        names = [self._name(tensor, self.tensors.trace(tensor)) for tensor in unused[:3]]
+        names = [self._name(tensor, self.tensors.trace(tensor), run.stack) for tensor in unused[:3]]
         seen = all(op is not None and op.stack is not None for op in map(run.graph.ops.__getitem__, run.graph.roots))
         return events.UnusedInput(run.stack, run.mark.event, names, parameters, self._ranked(taints), derived, seen)
 

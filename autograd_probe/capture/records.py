@@ -57,6 +57,7 @@ class Trace:
     constant: Stack | None = None  # it is computed from nothing but the literal made there
     zero = False
     weighted = False  # it is a product or a quotient
+    before_weights: tuple[Stack, ...] = ()  # made it before it was weighted or averaged
     inference: Stack | None = None  # the line that entered inference mode, if it was made in that mode
     own_counter = False  # a `.data` alias, whose writes torch doesn't see
     origin: tuple[events.Operation, bool] | None = None  # with deep=True: what made it non-finite, and whether NaN

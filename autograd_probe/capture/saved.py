@@ -103,7 +103,7 @@ class Saved(Part):
                 if "_norm" not in operation.name and (write := _later_write(kept, operation.serial)):
                     assert run.mark
                     saved = self.described(operation, kept.storage, kept.shape, kept.version)
-                    self.recorder.emit(events.UntrackedWrite(run.mark.event, saved, write, "checkpoint"))
+                    run.suspicions.append(events.UntrackedWrite(run.mark.event, saved, write, "checkpoint"))
 
     def note(self, op: Op, call: Call, outputs: list[Tensor], written: list[Tensor]) -> None:
         """What the operation's nodes won't show later."""
@@ -161,8 +161,7 @@ class Saved(Part):
                     if changed and (key := write.stack if write else op.stack) not in found:
                         saved = self.described(operation, stored, shape_of(tensor), internals.safe_version_of(tensor))
                         found[key] = events.UntrackedWrite(run.mark.event, saved, write)
-        for event in found.values():
-            recorder.emit(event)
+        run.suspicions += found.values()
         if recorder.deep:
             totals = {module: (count, sum(memory[module].values())) for module, count in counts.items()}
             recorder.emit(events.SavedMemory(run.mark.event, totals))
@@ -179,7 +178,7 @@ class Saved(Part):
         saved = events.Saved(operation, shape, version)
         named = [leaf.record for leaf in (stored.leaves if stored else ()) if leaf.record and not leaf.record.is_input]
         if len(named) == 1:
-            saved.parameter = named[0]
+            saved.parameter, saved.shape = named[0], named[0].shape
         return saved
 
     def add_name(self, saved: events.Saved, stored: Stored | None) -> None:

@@ -225,7 +225,8 @@ def _stack_of(piece: Piece) -> Stack | None:
 
 
 def _dead_holders(trace: Trace) -> list[Holder]:
-    return list(holders_of(trace.stack)) if trace.stack else []
+    stacks = [trace.stack, *trace.before_weights] if trace.stack else []
+    return next((list(found) for stack in stacks if (found := holders_of(stack))), [])
 
 
 def _source_text(piece: Piece, call: Stack) -> str:

@@ -6,7 +6,7 @@ import ast
 import textwrap
 
 from autograd_probe.source.lines import Line
-from autograd_probe.source.syntax import Located, Tree, dotted, expression_at
+from autograd_probe.source.syntax import Located, Tree, dotted, end, expression_at, start
 
 _RANDOM_FILLS = frozenset({"normal_", "uniform_", "random_", "bernoulli_", "exponential_", "log_normal_", "cauchy_"})
 _CONVERSIONS = frozenset({"detach", "detach_", "item", "data", "long", "int", "tolist", "numpy", "bool", "byte"})
@@ -25,13 +25,16 @@ def writes_to_argument(line: Line) -> bool:
     return written_name(line) in code.co_varnames[: code.co_argcount]
 
 
-def out_of_place(line: Line, operation: str, has_plain_form: bool) -> str | None:
+def out_of_place(line: Line, operation: str, has_plain_form: bool, through_view: bool) -> str | None:
     """The statement at `line`, making a new tensor where it now writes to an old one."""
     at = expression_at(line)
     if at is None:
         return None
     tree, node = at
     statement = tree.statement(node)
+    receiver = node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+    if isinstance(receiver, ast.Subscript) and not through_view:  # an element of a list or a dict
+        return None
     if isinstance(statement, ast.AugAssign) and node is statement and (name := dotted(statement.target)):
         symbol = ast.unparse(ast.BinOp(ast.Name("a"), statement.op, ast.Name("b")))[2:-2]
         value = tree.text(statement.value)
@@ -132,7 +135,37 @@ def mentions(line: Line, name: str) -> bool:
 def with_method(line: Line, name: str, method: str) -> str | None:
     """The statement at `line`, with `.method()` called on `name` where the line's expression uses it."""
     found = _mention(line, name)
-    return found and _replaced(found[0], found[1], f"{name}.{method}()")
+    if found is None:
+        return None
+    tree, node = found
+    while isinstance(parent := tree.parents[node], ast.Subscript) and parent.value is node:
+        node = parent  # the name may be a list's
+    return _replaced(tree, node, f"{tree.text(node)}.{method}()")
+
+
+def assigned_name(line: Line) -> str | None:
+    """The target of the statement that assigns the line's expression."""
+    at = expression_at(line)
+    statement = at[0].parents[at[1]] if at else None
+    return at[0].text(statement.targets[0]) if at and isinstance(statement, ast.Assign) else None
+
+
+def only_for_effect(line: Line) -> bool:
+    """Whether the function does nothing more with an argument that it writes to, so that the write is its purpose."""
+    at = expression_at(line)
+    if at is None or not writes_to_argument(line):
+        return False
+    tree, statement = at[0], at[0].statement(at[1])
+    later = [
+        node
+        for node in tree.members(tree.scope(statement))
+        if isinstance(node, ast.Name) and start(node) >= end(statement)
+    ]
+    return (
+        not isinstance(statement, ast.Return)
+        and all(node.id != written_name(line) for node in later)
+        and not (isinstance(statement, ast.Assign) and statement.value is at[1])
+    )
 
 
 def _mention(line: Line, name: str) -> tuple[Tree, ast.expr] | None:

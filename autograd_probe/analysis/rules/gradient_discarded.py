@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from autograd_probe import events
 from autograd_probe.analysis.ledger import Call, Dropped, Used
 from autograd_probe.analysis.rules import Rule
-from autograd_probe.analysis.wording import counted, listed, names_of, present, site, summary, where
+from autograd_probe.analysis.wording import counted, listed, names_of, present, site, summary, where_beside
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
 
@@ -63,10 +63,11 @@ class GradientDiscarded(Rule):
 
     def _finding(self, call: Call, clearing: events.Cleared, count: int, some_used: bool) -> Finding:
         loss, parameters = listed(root.name for root in call.flow.roots), call.cleared
-        line, backward = where(clearing.stack, call.stack), where(call.stack)
+        assert clearing.stack
+        line, backward = where_beside(clearing.stack, call.stack), where_beside(call.stack, clearing.stack)
         return self.finding(
             "warning" if count > 1 else "note",
-            f"{'a' if some_used else 'the'} gradient of {loss} was cleared before any step applied it, in {counted(count, 'iteration')} of {count}",
+            f"{'a' if some_used else 'the'} gradient of {loss} was cleared before any step applied it, in {'each of ' * (count > 1)}{counted(count, 'iteration')}",
             sites=present(
                 site(call.stack, "backward", f"put gradient on {summary(parameters)}"),
                 site(clearing.stack, "cleared", "threw all of it away"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autograd_probe import events
 from autograd_probe.analysis.ledger import Applied, Call, Dropped
 from autograd_probe.analysis.rules import Rule
-from autograd_probe.analysis.wording import listed, names_of, present, site, spelled, summary, where
+from autograd_probe.analysis.wording import listed, names_of, present, site, spelled, summary, where_beside
 from autograd_probe.report import Finding
 
 
@@ -35,7 +35,7 @@ class GradientLeak(Rule):
             others = [
                 s for s in first.applied_by.values() if s.optimizer is not step.optimizer and s.serial < second.serial
             ]
-            if others and first.stack is not second.stack:
+            if others and first.stack.levels != second.stack.levels:
                 key = first.stack, step.optimizer
                 known = self._candidates.get(key)
                 if known is None or known.step is not step:
@@ -75,7 +75,7 @@ class GradientLeak(Rule):
             parameters=names_of(parameters),
             losses=[root.name for root in leak.first.flow.roots],
             help=[
-                f"clear it just before {where(leak.second.stack, leak.step.stack)}:\n{spelled(leak.step.optimizer)}.zero_grad()",
+                f"clear it just before {where_beside(leak.second.stack, leak.step.stack)}:\n{spelled(leak.step.optimizer)}.zero_grad()",
                 f"if {loss} is meant to train {part} too, say so with expect=",
             ],
         )

@@ -33,12 +33,14 @@ class GraphFreed(Rule):
                 sites=present(site(failure.stack, "raised", "needs that graph again")),
                 help=["widen the block to include the forward and the earlier backward, to see both lines"],
             )
-        self.session.losses.freed.update(failure.stations)
-        parameters = [p for s in failure.stations for p in (s.parameters if isinstance(s, events.Module) else [s])]
+        parameters = failure.parameters
+        self.session.losses.freed.update(parameter.module or parameter for parameter in parameters)
         part = f"the graph of {summary(parameters)}" if parameters else "the graph"
-        again = shared.earlier.stack is failure.stack
+        again = shared.earlier.stack.levels == failure.stack.levels
         earlier = "its previous call" if again else call_of(shared.earlier)
-        if earlier == call:
+        if shared.earlier.outer and shared.earlier.accumulates:
+            earlier = "the inner backward of a reentrant checkpoint"
+        elif earlier == call:
             earlier = f"the same call on {where(shared.earlier.stack, failure.stack)}"
         freed = site(shared.earlier.stack, "freed", f"freed {part}{', the time before' if again else ''}")
         link = operation_site(shared.link, "link", f"uses {reuse.shared_name(shared)}, which belongs to that graph")
@@ -93,11 +95,11 @@ class GraphFreed(Rule):
                 else "keep the graph, and let a loss on this gradient train"
             )
             return [with_code(why, line and rewrites.with_keyword(line, keyword, "True"))]
-        if shared.link is None and loss_of(earlier) == loss_of(later) and earlier.stack is not later.stack:
+        if shared.link is None and loss_of(earlier) == loss_of(later) and earlier.stack.levels != later.stack.levels:
             return [
                 f"the first call has already put the gradient in .grad: remove one of {where(earlier.stack)} and {where(later.stack)}"
             ]
-        if earlier.stack is later.stack:
+        if earlier.stack.levels == later.stack.levels:
             if shared.recurs and shared.link:
                 return [reuse.detach_carried(shared)]
             repairs = [
@@ -116,7 +118,9 @@ class GraphFreed(Rule):
         first, second = loss_of(earlier), loss_of(later)
         stepped = [p for p in shared.below if any(self.session.stepped_since(o, earlier.serial) for o in p.owners)]
         roots = [root.spelled or root.name for root in (*earlier.flow.roots, *later.flow.roots)]
-        summed = with_code("call backward() once, on the sum", f"({' + '.join(roots)}).backward()")
+        summed = with_code(
+            "call backward() once, on the sum of all the losses that share it", f"({' + '.join(roots)}).backward()"
+        )
         if not self.session.stepped_since(None, earlier.serial):
             return [summed, f"or, to keep two calls, pass retain_graph=True on {where(earlier.stack, later.stack)}"]
         if not stepped and (found := reuse.detached_at(shared.first_use, shared)):

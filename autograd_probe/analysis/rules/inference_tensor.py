@@ -16,7 +16,11 @@ class InferenceTensor(Rule):
         name = failure.name or next(filter(None, spellings), "a tensor")
         operation = operation_name(failure.operation.name)
         line = failure.stack.levels[-1] if failure.stack.levels else None
-        codes = (rewrites.with_method(line, each, "clone") for each in (*spellings, name) if line and each)
+        codes = (
+            rewrites.with_method(line, each, "clone")
+            for each in (*spellings, name, f"self.{name.rpartition('.')[2]}")
+            if line and each
+        )
         finding = self.finding(
             "error",
             f"{name} was made in inference mode, so {operation} can't save it for backward",

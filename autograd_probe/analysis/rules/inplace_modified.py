@@ -16,6 +16,7 @@ from autograd_probe.analysis.wording import (
     site,
     summary,
     where,
+    where_beside,
     with_code,
 )
 from autograd_probe.report import Finding
@@ -74,6 +75,8 @@ class InplaceModified(Rule):
         if _is_module_option(write):
             return f"{write.module} (inplace=True)"
         text = text_at(write.stack.levels[-1], 200) if write.stack.levels else ""
+        if write.operation == "__setitem__" and 0 < len(text) <= 30:
+            return f"the assignment to {text}"
         return f"`{text}`" if 0 < len(text) <= 36 else f"{operation_name(write.operation)} on {where(write.stack)}"
 
     def _write_label(self, write: events.Write, saved: events.Saved) -> str:
@@ -90,14 +93,14 @@ class InplaceModified(Rule):
             return ["build DistributedDataParallel with broadcast_buffers=False, or join the batches into one forward"]
         if _is_module_option(write):
             return [f"build {write.module} with inplace=False"]
-        move = f"move {where(write.stack, failure.stack)} after {call}"
+        move = f"move {where_beside(write.stack, failure.stack)} after {call}"
         if saved.parameter is not None:
-            return [f"{move}, or before the forward that {where(saved.operation and saved.operation.stack)} belongs to"]
+            return [f"change {name} only between a backward() and the next forward: {move}"]
         line = write.stack.levels[-1] if write.stack.levels else None
-        rewritten = line and rewrites.out_of_place(line, write.operation, write.has_plain_form)
+        rewritten = line and rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view)
         copy = self._copy_at_save(saved, name, write)
         lasts = saved.is_buffer or write.thread or (line and "." in (rewrites.written_name(line) or ""))
-        if write.stack.passes("/torch/nn/") or lasts or not rewritten:
+        if write.stack.passes("/torch/nn/") or lasts or not rewritten or (line and rewrites.only_for_effect(line)):
             return [copy, f"or {move}"]
         repairs = [with_code("make a new tensor, and leave the saved one as it is", rewritten)]
         if write.through_view or (line and rewrites.writes_to_argument(line)):
@@ -121,9 +124,9 @@ class InplaceModified(Rule):
     def _reorder(self, failure: events.Spoiled, optimizer: events.Optimizer) -> list[str]:
         backward, loss, step = failure.backward, loss_of(failure.backward), f"{self.session.name_of(optimizer)}.step()"
         earlier = failure.reuse
-        if earlier and earlier.link and earlier.earlier.stack is backward.stack:
+        if earlier and earlier.link and earlier.earlier.stack.levels == backward.stack.levels:
             return [reuse.detach_carried(earlier), "then remove retain_graph=True, which only hid this"]
-        if earlier and earlier.earlier.stack is backward.stack:
+        if earlier and earlier.earlier.stack.levels == backward.stack.levels:
             return [f"compute {loss} again after each {step}, and remove retain_graph=True"]
         repairs = []
         safe = [parameter for parameter in failure.safe if optimizer not in parameter.owners and not parameter.is_input]

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from autograd_probe import events
 from autograd_probe.analysis.rules import Rule
-from autograd_probe.analysis.wording import call_of, operation_site, present, saved_name, site, where
+from autograd_probe.analysis.wording import call_of, operation_site, present, saved_name, site, where, where_beside
 from autograd_probe.report import Finding
 
 
@@ -31,7 +31,7 @@ class UntrackedWrite(Rule):
             )
             why = "a fused step, or one that writes to .data," if write.optimizer else "a write through .data"
             why = f"{why} leaves the version counter alone, so torch can't tell"
-            repair = f"move {writer} after {call}, or run the forward again after it"
+            repair = f"move {writer if write.optimizer else where_beside(write.stack, event.backward.stack)} after {call}, or run the forward again after it"
         if event.hidden_by:
             why = f"{'a checkpoint switches' if event.hidden_by == 'checkpoint' else 'saved-tensor hooks switch'} off torch's own check"
             if write and saved.parameter is None:

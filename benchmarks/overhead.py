@@ -1,0 +1,132 @@
+"""CPU time of whole training steps under the probe, as a ratio to the plain step.
+
+One thread, one process. The variants take turns, and each ratio is the median over the rounds of that variant's time
+divided by the plain time of the same round. Entering and leaving the block are included.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import sys
+import time
+import warnings
+
+import torch
+import workloads
+
+from autograd_probe import probe
+
+LOG = io.StringIO()
+
+
+def in_block(make_block):
+    def run(step, steps):
+        with make_block():
+            return timed_steps(step, steps)
+
+    return lambda step, steps: timed(lambda: run(step, steps))
+
+
+def timed(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+def timed_steps(step, steps):
+    return timed(lambda: [step() for _ in range(steps)])
+
+
+def new_probe_each_step(step, steps):
+    def probed_step():
+        with probe(log=LOG):
+            step()
+
+    return timed_steps(probed_step, steps)
+
+
+def after_steps_ran_out(step, steps):
+    with probe(log=LOG, steps=2):
+        timed_steps(step, 3)
+        return timed_steps(step, steps)
+
+
+def with_extra_backwards(count):
+    """What measure=True is allowed: the plain step, and one more backward for each term."""
+
+    def run(step, steps):
+        backward = torch.Tensor.backward
+
+        def repeated(loss):
+            for _ in range(count):
+                backward(loss, retain_graph=True)
+            backward(loss)
+
+        torch.Tensor.backward = repeated
+        try:
+            return timed_steps(step, steps)
+        finally:
+            torch.Tensor.backward = backward
+
+    return run
+
+
+PLAIN = in_block(contextlib.nullcontext)
+PROBE = in_block(lambda: probe(log=LOG))
+ANOMALY = {
+    "anomaly": in_block(lambda: torch.autograd.detect_anomaly(check_nan=False)),
+    "anomaly+nan": in_block(torch.autograd.detect_anomaly),
+}
+MEASURE, DEEP = in_block(lambda: probe(log=LOG, measure=True)), in_block(lambda: probe(log=LOG, deep=True))
+# name: the workload, steps in a block, the baseline, the probe, its limit, and other variants
+ROWS = {
+    "tiny operations": (workloads.tiny_operations, 40, PLAIN, PROBE, 2.0, ANOMALY),
+    "transformer": (workloads.transformer, 4, PLAIN, PROBE, 1.05, ANOMALY),
+    "ResNet-18": (workloads.resnet18, 4, PLAIN, PROBE, 1.05, ANOMALY),
+    "unrolled GRU": (workloads.unrolled_gru, 4, PLAIN, PROBE, 2.0, ANOMALY),
+    "a new probe for each step": (workloads.tiny_operations, 40, PLAIN, new_probe_each_step, 2.5, {}),
+    "after steps=N": (workloads.tiny_operations, 40, PLAIN, after_steps_ran_out, 1.03, {}),
+    "deep=True, transformer": (workloads.transformer, 4, PLAIN, DEEP, 1.5, {}),
+    "measure=True, 3 terms": (lambda: workloads.transformer(terms=3), 2, with_extra_backwards(3), MEASURE, 1.2, {}),
+}
+
+
+def ratios(step, steps, variants, rounds, label):
+    times = {name: [] for name in variants}
+    for number in range(rounds + 1):
+        print(f"\r{label}: round {number} of {rounds}", end="", file=sys.stderr, flush=True)
+        for name in list(variants)[:: -1 if number % 2 else 1]:
+            times[name].append(variants[name](step, steps))
+    print("\r\033[K", end="", file=sys.stderr)
+    plain = times.pop("plain")[1:]  # the first round warms up
+    found = {name: [a / b for a, b in zip(each[1:], plain, strict=True)] for name, each in times.items()}
+    return statistics.median(plain) / steps, found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help="parts of the names of the rows to run")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-anomaly", action="store_true", help="leave out detect_anomaly")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "Anomaly Detection")
+    torch.set_num_threads(1)
+    print(f"{'workload':27} {'plain':>9} {'probe':>6} {'quartiles':>11} {'limit':>6} {'anomaly':>8} {'with check_nan':>15}")
+    missed = False
+    for name, (make, steps, baseline, probed, limit, others) in ROWS.items():
+        if options.rows and not any(part in name for part in options.rows):
+            continue
+        torch.manual_seed(0)
+        variants = {"plain": baseline, "probe": probed, **({} if options.no_anomaly else others)}
+        seconds, found = ratios(make(), steps, variants, options.rounds, name)
+        low, middle, high = statistics.quantiles(found.pop("probe"), n=4)
+        rest = "".join(f"{statistics.median(each):{width}.2f}×" for each, width in zip(found.values(), (8, 15), strict=False))
+        missed |= middle > limit
+        line = f"{name:27} {seconds * 1e3:6.1f} ms {middle:5.2f}× {low:6.2f}–{high:.2f} {limit:5.2f}×{rest}"
+        print(line + ("  over the limit" if middle > limit else ""), flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
