@@ -2,13 +2,13 @@
 
 import json
 import os
-import secrets
 from pathlib import Path
 
 from autograd_probe.codec import decode
-from autograd_probe.report import FORMAT, Report
+from autograd_probe.report import FORMAT, STATES, Report
 
 ENDINGS = (".json", ".html", ".svg", ".png", ".dot", ".md", ".txt")
+SEVERITIES = ("error", "warning", "note")
 LARGEST_FILE = 256 * 2**20
 
 
@@ -18,6 +18,8 @@ def load(path: str | os.PathLike[str]) -> Report:
         with open(path, "rb") as file:
             content = file.read(LARGEST_FILE + 1)
         return _parse(content)
+    except OSError as error:
+        raise type(error)(f"{os.fspath(path)}: {error.strerror}") from None
     except RecursionError:
         raise ValueError(f"{os.fspath(path)}: nested too deeply to be a report") from None
     except ValueError as error:
@@ -27,17 +29,42 @@ def load(path: str | os.PathLike[str]) -> Report:
 def _parse(content: bytes) -> Report:
     if len(content) > LARGEST_FILE:
         raise ValueError(f"larger than the limit of {LARGEST_FILE // 2**20} MiB")
-    if not content.strip():
-        raise ValueError("the file is empty")
-    try:
-        data = json.loads(content)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"cut off, or not JSON ({error})") from None
-    if not isinstance(data, dict) or type(data.get("format")) is not int or "findings" not in data:
-        raise ValueError("not an autograd_probe report")
+    data = _json(content)
+    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+        raise ValueError("not an autograd_probe report: it has no format number")
     if data["format"] > FORMAT:
         raise ValueError(f"format {data['format']} is newer than this release reads ({FORMAT}); upgrade autograd_probe")
-    return decode(Report, data)
+    if "findings" not in data:
+        raise ValueError("not an autograd_probe report: it has no findings")
+    report = decode(Report, data)
+    _check_words(report)
+    return report
+
+
+def _json(content: bytes) -> object:
+    try:
+        return json.loads(content)
+    except UnicodeDecodeError as error:
+        if error.end == len(error.object):
+            raise ValueError("cut off in the middle of a character") from None
+        raise ValueError("not JSON: it is not text in UTF-8, UTF-16 or UTF-32") from None
+    except json.JSONDecodeError as error:
+        text = error.doc.strip()
+        if not text:
+            raise ValueError("the file is empty") from None
+        if not text.startswith(("{", "[")):
+            raise ValueError("not JSON; only a report that was saved as .json can be opened") from None
+        raise ValueError(f"cut off or damaged at line {error.lineno}, column {error.colno}") from None
+
+
+def _check_words(report: Report) -> None:
+    """The views and `show --strict` act on these, so an unknown one can't be passed over."""
+    for index, finding in enumerate(report.findings):
+        if finding.severity not in SEVERITIES:
+            raise ValueError(f"findings[{index}].severity should be one of {', '.join(SEVERITIES)}")
+    for index, loss in enumerate(report.losses):
+        if any(fate.state not in STATES for fate in loss.fates):
+            raise ValueError(f"each state in losses[{index}].fates should be one of {', '.join(STATES)}")
 
 
 def save(report: Report, path: str | os.PathLike[str], *, loss: str | None = None, depth: int | None = None) -> None:
@@ -88,7 +115,7 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _beside(path: Path) -> Path:
-    return Path(os.path.realpath(path)).with_name(f".autograd-probe-{secrets.token_hex(6)}.tmp")
+    return Path(os.path.realpath(path)).with_name(f".autograd-probe-{os.urandom(6).hex()}.tmp")
 
 
 def _cannot_write(path: str | os.PathLike[str], error: OSError) -> OSError:

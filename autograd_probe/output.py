@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import weakref
+from collections.abc import Hashable
 from typing import IO, Any
 
 from autograd_probe import files
@@ -16,6 +17,7 @@ from autograd_probe.report import Finding, Report
 
 Log = IO[str] | logging.Logger | logging.LoggerAdapter[Any] | None
 MOST_REMEMBERED = 4096
+_COUNTS = re.compile(r"[\d,]+ (earlier )?iterations?|iteration [\d,]+|of [\d,]+$")
 
 
 class StandardError:
@@ -31,83 +33,112 @@ class StandardError:
 STANDARD_ERROR: Any = StandardError()
 
 # Nothing is logged twice to one destination.
-_logged: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
-_logged_elsewhere: set[int] = set()
+_logged: weakref.WeakKeyDictionary[object, dict[int, None]] = weakref.WeakKeyDictionary()
+_logged_elsewhere: dict[int, None] = {}
+
+
+def launched_rank() -> int | None:
+    """The rank that a launcher such as torchrun gave this process. It is known before any process group is."""
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else None
+
+
+def path_for_rank(pattern: str, rank: str) -> str:
+    """Ranks never share a file: without `{rank}`, any rank but 0 goes before the ending. Two hosts can share a pid."""
+    if "{rank}" in pattern or rank == "0":
+        return pattern.replace("{rank}", rank)
+    stem, ending = os.path.splitext(pattern)
+    return f"{stem}.rank{rank}{ending}"
+
+
+def identity_of(finding: Finding) -> Hashable:
+    """Equal for the same finding in a later block or on another rank, whose counts and folders may differ."""
+    places = tuple((os.path.basename(site.file), site.line) for site in finding.sites)
+    return finding.code, finding.severity, places, _COUNTS.sub("", finding.message)
 
 
 class Output:
     def __init__(self, log: Log, paths: list[str]) -> None:
         self.log, self.patterns = log, paths
         self.rank: int | None = None
+        self.saved: set[str] = set()  # the paths whose latest save succeeded
         self._folder = ""
 
     def paths(self) -> list[str]:
-        """Ranks never share a file: without `{rank}` or `{pid}`, the rank goes before the ending."""
-        found = []
-        for pattern in self.patterns:
-            if self.rank and "{rank}" not in pattern and "{pid}" not in pattern:
-                stem, ending = os.path.splitext(pattern)
-                pattern = f"{stem}.rank{self.rank}{ending}"
-            found.append(pattern.replace("{rank}", str(self.rank or 0)).replace("{pid}", str(os.getpid())))
-        return found
+        rank, process = str(self.rank or 0), str(os.getpid())
+        return [path_for_rank(pattern, rank).replace("{pid}", process) for pattern in self.patterns]
 
     def check(self) -> None:
+        if self.patterns and not self._folder:
+            self._folder = os.getcwd()  # the program may change directory, also between two blocks
         for path in self.paths():
-            files.check_writable(path)
-        self._folder = os.getcwd() if self.patterns else ""  # the program may change directory
+            files.check_writable(self._located(path))
+
+    def _located(self, path: str) -> str:
+        """As the user wrote it, for messages, while that still leads to the same place."""
+        with contextlib.suppress(OSError):  # the working directory has been deleted
+            if os.getcwd() == self._folder:
+                return path
+        return os.path.join(self._folder, path)
 
     def save(self, report: Report) -> None:
         for path in self.paths():
             try:
-                report.save(os.path.join(self._folder, path))
+                report.save(self._located(path))
+                self.saved.add(path)
             except Exception as error:
-                self._say(f"autograd_probe: the report was not saved: {error}", logging.ERROR)
+                self.saved.discard(path)
+                # Even with log=None: whoever asked for the file must learn that it is not there.
+                log = STANDARD_ERROR if self.log is None else self.log
+                if _is_new(log, text := f"autograd_probe: the report was not saved: {error}"):
+                    self._say(log, text, logging.ERROR)
 
     def finding(self, finding: Finding) -> None:
-        """Counts of iterations aside, the same finding in a later block is not news."""
-        places = tuple((site.file, site.line) for site in finding.sites)
-        identity = (
-            finding.code,
-            finding.severity,
-            places,
-            re.sub(r"\d+ (earlier )?iterations?|iteration \d+|of \d+$", "", finding.message),
-        )
-        level = logging.INFO if finding.severity == "note" else logging.WARNING
-        if self.log is not None and self.is_new(identity):
-            self._say(finding_text(finding, colour=self._has_colour()), level, is_known_new=True)
+        if self.log is not None and self.is_new(identity_of(finding)):
+            level = logging.INFO if finding.severity == "note" else logging.WARNING
+            self._say(self.log, finding_text(finding, colour=self._has_colour()), level)
 
     def table(self, report: Report) -> None:
-        if text := flow_text(report, colour=self._has_colour()):
-            self._say(text, logging.INFO)
-
-    def _destination(self) -> Any:
-        return sys.stderr if self.log is STANDARD_ERROR else self.log
-
-    def _has_colour(self) -> bool:
-        return hasattr(self.log, "write") and wants_colour(self._destination())
+        text = flow_text(report, colour=self._has_colour())
+        if text and self.log is not None and self.is_new(text):
+            self._say(self.log, text, logging.INFO)
 
     def is_new(self, identity: object) -> bool:
-        try:
-            known = _logged.setdefault(self._destination(), set())
-        except TypeError:  # it can't be weakly referred to
-            known = _logged_elsewhere
-        if hash(identity) in known or len(known) > MOST_REMEMBERED:
-            return False
-        known.add(hash(identity))
-        return True
+        return _is_new(self.log, identity)
 
-    def _say(self, text: str, level: int, is_known_new: bool = False) -> None:
-        if self.log is None or not (is_known_new or self.is_new(text)):
-            return
-        if self.rank is not None:
-            text = "\n".join(f"[rank {self.rank}] {line}".rstrip() for line in text.split("\n"))
-        destination = self._destination()
+    def _has_colour(self) -> bool:
+        return hasattr(self.log, "write") and wants_colour(_destination(self.log))
+
+    def _say(self, log: Log, text: str, level: int) -> None:
+        destination = _destination(log)
         if isinstance(destination, (logging.Logger, logging.LoggerAdapter)):
-            destination.log(level, "%s", text)
+            destination.log(level, "%s", self._tagged(text))
             return
-        with contextlib.suppress(
-            OSError, ValueError, AttributeError
-        ):  # a closed or missing stream must not end the run
+        # A closed or missing stream must not end the run.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
             encoding = getattr(destination, "encoding", None) or "utf-8"
-            destination.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n\n")
+            # One write, so that ranks which share a stream don't mix their lines.
+            destination.write(self._tagged(text + "\n").encode(encoding, "backslashreplace").decode(encoding) + "\n")
             destination.flush()
+
+    def _tagged(self, text: str) -> str:
+        if self.rank is None:
+            return text
+        return "\n".join(f"[rank {self.rank}] {line}".rstrip() for line in text.split("\n"))
+
+
+def _destination(log: Log) -> Any:
+    return sys.stderr if log is STANDARD_ERROR else log
+
+
+def _is_new(log: Log, identity: object) -> bool:
+    try:
+        known = _logged.setdefault(_destination(log), {})
+    except TypeError:  # it can't be weakly referred to
+        known = _logged_elsewhere
+    key = hash(identity)
+    is_new = known.pop(key, True) is not None
+    known[key] = None
+    if len(known) > MOST_REMEMBERED:  # forget what was met longest ago: a repeat is better than a lost warning
+        del known[next(iter(known))]
+    return is_new

@@ -1,0 +1,115 @@
+"""The command line's grammar, and how a mistake in it is refused."""
+
+import argparse
+import re
+import sys
+from typing import NoReturn
+
+import autograd_probe
+from autograd_probe.files import ENDINGS
+from autograd_probe.render.strings import clean
+
+PROGRAM = "autograd-probe"
+REFUSED = 2  # the exit status for bad input, as in argparse and python itself
+
+# torchrun reads these flags too, and stops at any that abbreviates two of its own: that rules out `--log`.
+_TAKING_A_VALUE = ("-o", "--output", "--log-file", "--expect", "--ignore", "--steps")
+
+
+def refuse(cause: object) -> NoReturn:
+    print(f"{PROGRAM}: {clean(str(cause))}", file=sys.stderr)
+    sys.exit(REFUSED)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        refuse(f"{message}; see {self.prog} --help")
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog=PROGRAM, description=autograd_probe.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {autograd_probe.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,show}")
+    runner, viewer = (
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in (
+            ("run", "Run a script or module under the probe, as python would."),
+            ("show", "Print or convert saved reports. Several ranks' reports are compared."),
+        )
+    )
+    _describe_run(runner)
+    _describe_show(viewer)
+    if words[:1] == ["show"]:
+        return viewer.parse_intermixed_args(words[1:], argparse.Namespace(command="show"))
+    if words[:1] != ["run"]:
+        return parser.parse_args(words)
+    own, is_module, target = _split(words[1:])
+    options = runner.parse_args(own, argparse.Namespace(command="run", is_module=is_module, target=target))
+    if not target:
+        runner.error("-m needs a module's name" if is_module else "name a script, or a module with -m")
+    return options
+
+
+def _split(words: list[str]) -> tuple[list[str], bool, list[str]]:
+    """The runner's words, whether the target is a module, and the target's words, which argparse must not see."""
+    at = 0
+    while at < len(words) and words[at].startswith("-"):
+        word, rest = words[at], words[at + 1 :]
+        if word == "--":
+            return words[:at], False, rest
+        if word.startswith("-m"):
+            return words[:at], True, rest if word == "-m" else [word[2:], *rest]
+        at += 2 if word in _TAKING_A_VALUE else 1
+    return words[:at], False, words[at:]
+
+
+def _describe_run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.epilog = "Everything after the script or module is passed to it."
+    _add_output(parser, "save the report; {rank} and {pid} are filled in")
+    add = parser.add_argument
+    add(
+        "--expect",
+        action="append",
+        default=[],
+        type=_expectation,
+        metavar="LOSS=NAME[,NAME]",
+        help="the modules, parameters or optimizers that a loss is meant to train; repeatable",
+    )
+    add("--ignore", action="append", default=[], metavar="CODE[:PATTERN]", help="silence a finding; repeatable")
+    add("--steps", type=_steps, metavar="N|START:STOP", help="record only the first N iterations, or a range of them")
+    add("--measure", action="store_true", help="measure each loss's gradient norms, and the cosines between losses")
+    add("--deep", action="store_true", help="catch writes that no torch call makes, and the first NaN in the forward")
+    add("--strict", action="store_true", help="exit with status 1 if the program succeeds but there is a warning")
+    log = parser.add_mutually_exclusive_group()
+    log.add_argument("--log-file", metavar="FILE", help="append the probe's log to FILE, not to standard error")
+    log.add_argument("-q", "--quiet", action="store_true", help="log nothing; errors are still explained")
+
+
+def _describe_show(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="a report that was saved as .json")
+    _add_output(parser, "convert instead of printing; with {rank}, one file for each report")
+    add("--loss", metavar="NAME", help="show one loss, term or family alone")
+    add("--depth", type=int, metavar="N", help="unfold modules down to this level")
+    add("--strict", action="store_true", help="exit with status 1 if a report holds an error or a warning")
+
+
+def _add_output(parser: argparse.ArgumentParser, purpose: str) -> None:
+    described = f"{purpose}. The ending chooses the format: {' '.join(ENDINGS)}; repeatable"
+    parser.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=described)
+
+
+def _expectation(text: str) -> tuple[str, list[str]]:
+    loss, _, targets = text.rpartition("=")
+    names = [name.strip() for name in targets.split(",")]
+    if not loss.strip() or not all(names):
+        raise argparse.ArgumentTypeError(f"{text!r} should look like adv_loss=generator or loss=encoder,head")
+    return loss.strip(), names
+
+
+def _steps(text: str) -> range:
+    found = re.fullmatch(r"(?:(\d+):)?(\d+)", text)
+    if not found or (found[1] and int(found[1]) >= int(found[2])):
+        raise argparse.ArgumentTypeError(f"{text!r} should be a count such as 20, or a rising range such as 100:120")
+    return range(int(found[1] or 0), int(found[2]))

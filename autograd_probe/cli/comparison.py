@@ -1,0 +1,127 @@
+"""Several ranks' reports as one: what they share appears once, and what differs says where."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable
+
+from autograd_probe.files import SEVERITIES
+from autograd_probe.output import identity_of
+from autograd_probe.render.strings import counted, some
+from autograd_probe.render.terminal.style import hanging, painter
+from autograd_probe.render.text import flow_text, report_text
+from autograd_probe.report import Finding, Report
+
+Files = list[str]
+
+
+class Comparison:
+    def __init__(self, reports: dict[str, Report]) -> None:
+        ranks = {report.rank for report in reports.values()}
+        self._has_ranks = None not in ranks and len(ranks) == len(reports)  # otherwise they go by their files
+        self._reports = dict(sorted(reports.items(), key=lambda item: item[1].rank or 0))
+        self._flows = self._alike(_flow)
+        self._usual = self._reports[self._flows[0][0]]
+
+    def merged(self) -> Report:
+        """Every finding, with the commonest flow. What that leaves out is among its limits."""
+        report = self._combined()
+        if len(self._flows) > 1:
+            report.limits += [*self._differences(), f"the flow shown is that of {self._named(self._flows[0])}"]
+        return report
+
+    def text(self, *, colour: bool, loss: str | None, depth: int | None) -> str:
+        paint = painter(colour)
+
+        def heading(text: str) -> str:
+            return "\n".join(paint(line, "strong") for line in hanging("", text, indent=2))
+
+        verdicts = self._differences() or [f"{self._named(list(self._reports))} agree"]
+        blocks = ["\n".join(map(heading, verdicts))]
+        if len(self._flows) == 1:
+            return "\n\n".join([*blocks, report_text(self._combined(), colour=colour, loss=loss, depth=depth)])
+        # The odd ones come last, after the report of what is usual, and may lack the loss that was asked for.
+        blocks.append(report_text(self._combined(), colour=colour, loss=loss, depth=depth))
+        blocks.append(heading(f"That was the flow of {self._named(self._flows[0])}."))
+        for group in self._flows[1:]:
+            try:
+                table = flow_text(self._reports[group[0]], colour=colour, loss=loss, depth=depth)
+            except ValueError as error:
+                table = str(error)
+            blocks += [heading(f"The flow of {self._named(group)}:"), table or "No backward() was recorded."]
+        return "\n\n".join(blocks)
+
+    def _combined(self) -> Report:
+        findings = [
+            dataclasses.replace(finding, message=self._qualified(finding.message, group))
+            for finding, group in self._findings()
+        ]
+        limits: dict[str, Files] = {}
+        for file, report in self._reports.items():
+            for limit in dict.fromkeys(report.limits):
+                limits.setdefault(limit, []).append(file)
+        qualified = [self._qualified(limit, group) for limit, group in limits.items()]
+        if any(loss.norms for loss in self._usual.losses):
+            qualified.append(f"the gradient norms are those of {self._named(self._flows[0][:1])}")
+        return dataclasses.replace(self._usual, findings=findings, limits=qualified, rank=None)
+
+    def _findings(self) -> list[tuple[Finding, Files]]:
+        """The gravest first, and of those the rarest: one rank's fault is often the cause of the others'."""
+        found: dict[Hashable, tuple[Finding, Files]] = {}
+        for file, report in self._reports.items():
+            for key, finding in {identity_of(finding): finding for finding in report.findings}.items():
+                found.setdefault(key, (finding, []))[1].append(file)
+        return sorted(found.values(), key=lambda entry: (SEVERITIES.index(entry[0].severity), len(entry[1])))
+
+    def _differences(self) -> list[str]:
+        """One sentence for each group of reports that is unlike the largest."""
+        usual_files, *odd_groups = self._alike(
+            lambda report: (_flow(report), frozenset(map(identity_of, report.findings)), report.iterations)
+        )
+        usual = self._reports[usual_files[0]]
+        return [
+            f"{self._named(group)} {'differs' if len(group) == 1 else 'differ'} from {self._named(usual_files)}: "
+            + "; ".join(_contrasts(self._reports[group[0]], usual))
+            for group in odd_groups
+        ]
+
+    def _alike(self, key: Callable[[Report], Hashable]) -> list[Files]:
+        """The largest group first; of two as large, the healthier."""
+        groups: dict[Hashable, Files] = {}
+        for file, report in self._reports.items():
+            groups.setdefault(key(report), []).append(file)
+        return sorted(groups.values(), key=lambda group: (-len(group), len(self._reports[group[0]].findings)))
+
+    def _qualified(self, text: str, group: Files) -> str:
+        if len(group) == len(self._reports):
+            return text
+        return f"only {'on' if self._has_ranks else 'in'} {self._named(group)}: {text}"
+
+    def _named(self, group: Files) -> str:
+        """Such as `ranks 0-2, 5`."""
+        if not self._has_ranks:
+            return some(group, 4)
+        ranks = [self._reports[file].rank or 0 for file in group]
+        runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+        spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+        return f"rank{'s' * (len(ranks) > 1)} {spans}"
+
+
+def _flow(report: Report) -> frozenset[tuple[str, str, str, str]]:
+    """What the table says. Norms differ with each rank's data, so they are no part of it."""
+    cells = {(name, loss.name, f.state, f.by) for loss in report.losses for f in loss.fates for name in f.parameters}
+    cells |= {(name, loss.name, "", "") for loss in report.losses for name in ("", *loss.reaches)}
+    return frozenset(cells)
+
+
+def _contrasts(odd: Report, usual: Report) -> list[str]:
+    found = []
+    for one, other, verb in ((odd, usual, "has"), (usual, odd, "lacks")):
+        known = set(map(identity_of, other.findings))
+        if tags := {f"{f.severity}[{f.code}]": None for f in one.findings if identity_of(f) not in known}:
+            found.append(f"{verb} {some(list(tags), 3)}")
+    if cells := _flow(odd) ^ _flow(usual):
+        parameters, losses = (sorted({cell[at] for cell in cells} - {""}) for at in (0, 1))
+        found.append(f"another flow from {some(losses, 3)}" + (f" to {some(parameters, 3)}" if parameters else ""))
+    if odd.iterations != usual.iterations:
+        found.append(f"{counted(odd.iterations, 'iteration')}, not {usual.iterations:,}")
+    return found

@@ -1,0 +1,94 @@
+"""Runs a script, a folder or a module as the interpreter itself would."""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable
+from types import ModuleType, TracebackType
+
+# What the interpreter calls for -m. The public run_module puts the old __main__ back while threads still run.
+_run_as_main: Callable[[str, bool], object] = vars(runpy)["_run_module_as_main"]
+
+
+class Target:
+    """Making one sets `sys.path` and `sys.argv`, and refuses a target that is not there."""
+
+    def __init__(self, words: list[str], is_module: bool) -> None:
+        self._name, self._is_module = words[0], is_module
+        self._path = os.path.join(os.getcwd(), self._name)
+        self._source: bytes | None = None
+        if not sys.flags.safe_path:
+            del sys.path[0]  # the runner's own
+        sys.argv[:] = ["-m", *words[1:]] if is_module else words
+        if is_module:
+            _search_first(os.getcwd())
+            if not _is_findable(self._name):
+                hint = "; leave out -m to run a file" if self._name.endswith(".py") else ""
+                raise ValueError(f"no module named {self._name!r}{hint}")
+        elif (archive := pkgutil.get_importer(self._path)) is not None:  # a folder or a zip file
+            if archive.find_spec("__main__") is None:
+                raise ValueError(f"cannot run {self._name}: it holds no __main__.py")
+            sys.path.insert(0, self._path)
+        else:
+            self._source = self._read()
+            _search_first(os.path.dirname(os.path.realpath(self._path)))
+
+    def _read(self) -> bytes:
+        try:
+            with open(self._path, "rb") as file:
+                return file.read()
+        except OSError as error:
+            hint = "; name the script without the interpreter" if self._name in ("python", "python3") else ""
+            raise type(error)(f"cannot run {self._name}: {error.strerror}{hint}") from None
+
+    def run(self) -> None:
+        main = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            vars(main).update(__annotations__={})
+        sys.modules["__main__"] = main
+        if self._source is None:
+            _run_as_main(self._name if self._is_module else "__main__", self._is_module)
+        else:
+            loader = importlib.machinery.SourceFileLoader("__main__", self._path)
+            vars(main).update(__file__=self._path, __cached__=None, __loader__=loader)
+            exec(compile(self._source, self._path, "exec", dont_inherit=True), vars(main))
+
+
+def hide_runner_from_traceback() -> None:
+    """For an exception on its way out. Printing it and choosing the exit status stay the interpreter's work."""
+    theirs = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        sys.excepthook = theirs
+        entry = trace
+        while entry is not None:
+            if entry.tb_frame.f_code is Target.run.__code__:
+                trace = entry.tb_next
+                break
+            entry = entry.tb_next
+        theirs(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = hook
+
+
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path.insert(0, folder)
+
+
+def _is_findable(name: str) -> bool:
+    """Looks in the packages' folders first, so that their own code runs under the probe and not before it."""
+    first, *rest = name.split(".")
+    try:
+        spec = importlib.util.find_spec(first) if first else None
+        for part in rest:
+            finders = map(pkgutil.get_importer, (spec and spec.submodule_search_locations) or ())
+            spec = next(filter(None, (finder and finder.find_spec(part) for finder in finders)), None)
+        return bool(spec or importlib.util.find_spec(name))  # a package may extend its own path
+    except (ImportError, ValueError):
+        return False
