@@ -13,7 +13,7 @@ from autograd_probe.source.lines import Line, Stack
 # The things that events speak of
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Module:
     name: str
     type: str
@@ -33,7 +33,7 @@ class Module:
         return [*self.parameters, *(p for child in self.children for p in child.all_parameters())]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Parameter:
     """A leaf tensor. A new tensor under an old name takes over the record."""
 
@@ -49,7 +49,7 @@ class Parameter:
     successor: Parameter | None = None  # took its place in the module
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Optimizer:
     name: str
     type: str
@@ -104,7 +104,7 @@ class Write:
     has_plain_form: bool = False  # as add_ has add
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Term:
     name: str
     stack: Stack | None

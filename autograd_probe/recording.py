@@ -6,13 +6,14 @@ import collections
 import functools
 import os
 import platform
+import sys
 
 import autograd_probe
 from autograd_probe import events
 from autograd_probe.analysis.session import Session
 from autograd_probe.capture import patches, subjects
 from autograd_probe.capture.recorder import Recorder
-from autograd_probe.output import Output
+from autograd_probe.output import Output, launched_rank
 from autograd_probe.render.text import finding_text
 from autograd_probe.report import Finding, Report, resolve_objects_with
 
@@ -39,7 +40,7 @@ class Recording:
 
     def recorder(self) -> Recorder:
         if not self._is_open:
-            self._recorder = patches.current() or self._recorder or Recorder()
+            self._recorder = patches.current() or self._recorder or Recorder.for_block(sys._getframe())
         assert self._recorder is not None
         return self._recorder
 
@@ -118,8 +119,7 @@ class Recording:
         return report
 
     def _update_rank(self) -> None:
-        launched = os.environ.get("RANK", "")
-        known = (subjects.process_rank(), self.output.rank, int(launched) if launched.isdigit() else None)
+        known = (subjects.process_rank(), self.output.rank, launched_rank())
         self.output.rank = next((rank for rank in known if rank is not None), None)
 
     def _parameters_of(self, item: object) -> list[events.Parameter]:
@@ -127,10 +127,10 @@ class Recording:
 
     def _found(self, finding: Finding) -> None:
         self._update_rank()
-        if finding.severity != "error":
-            self.output.finding(finding)
         if self.output.patterns and not self._is_reporting:
             self.output.save(self.report())
+        if finding.severity != "error":
+            self.output.finding(finding)
 
     # For capture
 
@@ -139,6 +139,8 @@ class Recording:
         return self.steps is None or self.is_recording or self._iteration < self.steps.stop
 
     def receive(self, event: object) -> None:
+        if self.output.rank is None and isinstance(event, (events.Introduced, events.Backward)):
+            self._update_rank()  # the process group may begin and end inside the block
         if self.is_recording or isinstance(event, (events.Fault, events.Limit, events.Introduced)):
             self.session.receive(event)
 
@@ -146,6 +148,7 @@ class Recording:
         """An iteration is over once every optimizer has had its turn, or one is about to have another."""
         if self.steps is None:
             return
+        self._update_rank()
         taken = self._steps_taken
         if optimizer is not None:
             taken[optimizer] += is_done

@@ -52,6 +52,9 @@ class Session:
     def on_introduced(self, event: events.Introduced) -> None:
         (self.modules if isinstance(event.subject, events.Module) else self.optimizers)[event.subject] = None  # type: ignore[index]
 
+    def on_forward(self, event: events.Forward) -> None:
+        self.modules[event.module.root] = None
+
     def on_step(self, event: events.Step) -> None:
         self.optimizers[event.optimizer] = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.records import WATCHED, next_serial
+from autograd_probe.capture.records import next_serial
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ class Attributes(Part):
             leaf.record.frozen, leaf.record.unfrozen = leaf.first_frozen, leaf.unfrozen
 
     def _note_watcher(self, tensor: Tensor, name: str) -> None:
-        assert tensor.grad_fn is not None
+        op = self.tensors.op_of(tensor.grad_fn)
         self.recorder.backward.any_watched = True
-        watchers = tensor.grad_fn.metadata.setdefault(WATCHED, [])
-        self.recorder.measure.note_watcher(watchers, tensor, name == "retain_grad")
+        watcher = tensor if name == "retain_grad" else internals.hook_table(tensor)
+        op.watchers += (weakref.ref(watcher) if self.recorder.measuring and watcher is not None else None,)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import threading
 from dataclasses import dataclass, field
 from types import FrameType
@@ -12,35 +13,15 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from autograd_probe import events
-from autograd_probe.capture import functions, internals, sites
+from autograd_probe.capture import internals, sites
 from autograd_probe.capture.flow import Plan, Planner
 from autograd_probe.capture.graph import Graph
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.records import (
-    FREED,
-    OP,
-    RETAINED,
-    WATCHED,
-    Leaf,
-    Op,
-    Region,
-    Taint,
-    Trace,
-    combine,
-    next_serial,
-)
+from autograd_probe.capture.records import OP, Leaf, Mark, Op, Region, Taint, Trace, combine, next_serial
 from autograd_probe.source.lines import Stack
 
 MOST_PLANS = 256
 FORMS_PER_LINE = 4
-
-
-@dataclass(eq=False)
-class Mark:
-    """Left on the nodes that a backward ran. It dies with them."""
-
-    event: events.Backward
-    first_use: dict[object, Stack | None]
 
 
 @dataclass(eq=False)
@@ -76,6 +57,9 @@ class Backward(Part):
         self.any_watched = False
         self._plans: collections.OrderedDict[object, list[Plan]] = collections.OrderedDict()
 
+    def inherit(self, earlier: Backward) -> None:
+        self._plans, self.any_watched = earlier._plans, earlier.any_watched
+
     @guarded
     def open(self, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
         if internals.transform_level() is not None:
@@ -95,9 +79,19 @@ class Backward(Part):
 
     @guarded
     def prepare(self, run: Run) -> None:
+        if self.recorder.recording:
+            # The walk makes an object for each node. Left to count them, the collector would scan the whole heap.
+            collects = gc.isenabled()
+            try:
+                gc.disable()
+                if self.read_graph(run):
+                    self._prepare(run)
+            finally:
+                if collects:
+                    gc.enable()
+
+    def _prepare(self, run: Run) -> None:
         recorder = self.recorder
-        if not recorder.recording or not self.read_graph(run):
-            return
         assert run.graph and run.plan and run.mark
         graph, plan, event = run.graph, run.plan, run.mark.event
         if run.accumulates:
@@ -115,9 +109,13 @@ class Backward(Part):
         recorder.measure.measure(run)
         recorder.nonfinite.watch(run)
         recorder.distributed.note_backward(run)
-        key, mark, marks = RETAINED if run.retains else FREED, run.mark, graph.marks
-        for number in plan.runs:
-            marks[number].setdefault(key, mark)
+        mark = run.mark
+        ran = graph.distinct if not run.inputs else [op for number in plan.runs if (op := graph.ops[number])]
+        for op in ran:
+            if run.retains:
+                op.retained = op.retained or mark
+            else:
+                op.freed = op.freed or mark
         if not run.retains:
             self.latest_freeing = event.serial
             for leaf in run.leaves:
@@ -134,7 +132,7 @@ class Backward(Part):
         if not roots or any(node is None for node in (*roots, *targets)):
             return False
         graph = run.graph = Graph(roots)
-        run.leaves = list(map(self.tensors.leaf, graph.variables))
+        run.leaves = self.tensors.leaves_of(graph.variables)
         unnamed = [
             variable
             for variable, leaf in zip(graph.variables, run.leaves, strict=True)
@@ -155,7 +153,7 @@ class Backward(Part):
         outer = run.outer.plan if run.outer else None
         node = run.outer.graph.index.get(internals.running_node()) if run.outer and run.outer.graph else None
         key = (run.stack, outer, node)
-        signature = (graph.forms, graph.children, [leaf.record for leaf in run.leaves], targets)
+        signature = ([op.form for op in graph.distinct], graph.edges, [leaf.record for leaf in run.leaves], targets)
         plans = self._plans.setdefault(key, [])
         self._plans.move_to_end(key)
         for plan in plans:
@@ -175,7 +173,7 @@ class Backward(Part):
         return plan
 
     def _is_watched(self, graph: Graph) -> bool:
-        if self.any_watched and any(WATCHED in marks for marks in graph.marks):
+        if self.any_watched and any(op.watchers for op in graph.distinct):
             return True
         return any(map(internals.has_gradient_hooks, graph.variables))
 
@@ -239,7 +237,7 @@ class Backward(Part):
                     trace.cuts = (Taint("grad", run.stack, "grad", trace.fed, trace.last), *trace.cuts[:4])
                 self.tensors.remember(result, trace)
             elif result.grad_fn is not None and OP not in result.grad_fn.metadata:
-                trace.kind, trace.name, trace.owner = functions.OTHER, "grad", self.tensors.owner
+                trace.name, trace.owner = "grad", self.tensors.owner
                 trace.first, trace.last_node, trace.serial = run.first, last, run.mark.event.serial
                 trace.form = (run.stack,)
                 result.grad_fn.metadata[OP] = trace

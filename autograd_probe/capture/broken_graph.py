@@ -9,13 +9,13 @@ from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture import internals, variables
-from autograd_probe.capture.records import FREED, OP, RETAINED, Kept, Op, Stored
+from autograd_probe.capture.records import OP, Kept, Mark, Op, Stored
 from autograd_probe.capture.tensors import shape_of
 from autograd_probe.capture.writes import spoiler
 from autograd_probe.source.lines import Origin
 
 if TYPE_CHECKING:
-    from autograd_probe.capture.backward import Mark, Run
+    from autograd_probe.capture.backward import Run
     from autograd_probe.capture.recorder import Recorder
 
 _SPOILED = re.compile(r"\[\S+ \[([\d, ]*)\]\].*? is at version (\d+); expected version (\d+)", re.S)
@@ -90,7 +90,7 @@ class BrokenGraph:
             route=self._route(path),
             models=list({op.module.root: None for n in path if (op := self.graph.ops[n]) and op.module}),
             safe=[leaf.record for n, leaf, arrives in leaves if broken and arrives and n not in unsafe and leaf.record],
-            reuse=self._reuse(path, RETAINED),
+            reuse=self._reuse(path, freed=False),
         )
 
     def _storage_in(self, number: int, slot: str, message: str, shape: tuple[int, ...], now: int) -> Stored | None:
@@ -121,7 +121,7 @@ class BrokenGraph:
 
     def freed(self) -> events.Freed:
         graph = self.graph
-        earlier = [n for n in self.in_turn if graph.marks[n].get(FREED, self.mark) is not self.mark]
+        earlier = [n for n in self.in_turn if self._earlier(n, freed=True)]
         errors = {number: self._errors(number) for number in earlier}
         opaque = [n for n in earlier if graph.name_of(n) == "CopySlices" or ((op := graph.ops[n]) and op.region)]
         gone = [n for n in earlier if errors[n]] or opaque
@@ -136,7 +136,7 @@ class BrokenGraph:
             self.run.stack,
             self.mark.event,
             op and op.described(),
-            self._reuse(path, FREED),
+            self._reuse(path, freed=True),
             self.plan.terms_in(mask),
             self._route(path),
             [record for record in records if record and not record.is_input],
@@ -165,14 +165,20 @@ class BrokenGraph:
         ops = dict.fromkeys(self.graph.ops[number] for number in path)
         return [operation for op in ops if op and (operation := op.described())]
 
-    def _reuse(self, path: list[int], key: str) -> events.Reuse | None:
+    def _earlier(self, number: int, freed: bool) -> Mark | None:
+        """The mark of an earlier backward that freed the node, or retained it."""
+        op = self.graph.ops[number]
+        mark = op and (op.freed if freed else op.retained)
+        return None if mark is self.mark else mark
+
+    def _reuse(self, path: list[int], freed: bool) -> events.Reuse | None:
         graph = self.graph
         for position, number in enumerate(path):
-            mark: Mark = graph.marks[number].get(key, self.mark)
-            if mark is self.mark:
+            mark = self._earlier(number, freed)
+            if mark is None:
                 continue
             link, maker = graph.ops[path[position - 1]] if position else None, graph.ops[number]
-            above = [graph.ops[n] for n in self.plan.runs if graph.marks[n].get(key, self.mark) is self.mark]
+            above = [graph.ops[n] for n in self.plan.runs if not self._earlier(n, freed)]
             below = set(graph.below(number))
             leaves = zip(graph.accumulators, self.run.leaves, strict=True)
             return events.Reuse(

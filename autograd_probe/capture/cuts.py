@@ -12,7 +12,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.functions import Role
 from autograd_probe.capture.guard import Part
-from autograd_probe.capture.records import FREED, OP, RETAINED, Taint, Trace, combine, merged_cuts, merged_gradients
+from autograd_probe.capture.records import OP, Taint, Trace, combine, merged_cuts, merged_gradients
 from autograd_probe.source.dataflow import flows
 from autograd_probe.source.lines import Stack
 
@@ -92,9 +92,10 @@ class Cuts(Part):
             return taint._replace(related=(call.traces[0].stack,)) if kind != "discrete" else taint
         if (node := source.grad_fn) is None:
             return taint
+        made = node.metadata.get(OP)
         near = [node, *(child for child, _ in node.next_functions if child is not None)]
         related = tuple(op.stack for each in near[:3] if (op := each.metadata.get(OP)))
-        return taint._replace(related=related, spent=FREED in node.metadata or RETAINED in node.metadata)
+        return taint._replace(related=related, spent=bool(made and (made.freed or made.retained)))
 
     def _overwrite(self, tensor: Tensor, trace: Trace | None, call: Call) -> None:
         stored = self.tensors.stored(tensor) if trace else self.tensors.find(tensor)

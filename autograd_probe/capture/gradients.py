@@ -30,6 +30,7 @@ class Gradients(Part):
         self.stepped: set[events.Parameter] = set()  # ...which a step has applied
         self._left: dict[events.Parameter, tuple[int, int, Stored | None]] = {}
         self._is_interrupted = False
+        self._overwritten: dict[events.Parameter, bool] = {}  # whether with an owned parameter's value
         self.updated_by_hand = False  # since the latest backward
         self._read = 0  # the leaves whose gradient has been used since the latest backward
 
@@ -232,13 +233,10 @@ class Gradients(Part):
             ingredients = self._ingredients(source.gradients, leaf)
             self.recorder.emit(events.HandUpdate(leaf.record, ingredients, stack, serial))
             self.updated_by_hand = True
-        elif (others := source.fed & ~leaf.fed) and not leaf.overwritten:
-            sources = self.recorder.names.parameters_in(others)
-            leaf.overwritten = any(parameter.owners for parameter in sources)
+        elif self._overwritten.get(leaf.record) is not True:
+            sources = self.recorder.names.parameters_in(source.fed & ~leaf.fed)
+            self._overwritten[leaf.record] = any(parameter.owners for parameter in sources)
             self.recorder.emit(events.Overwritten(leaf.record, sources))
-        elif not leaf.changed:
-            leaf.changed = True
-            self.recorder.emit(events.Overwritten(leaf.record, ()))
 
     def note_swap(self, swap: Swap, tensor: Tensor, value: Tensor, stack: Stack, serial: int) -> None:
         """After `tensor.data = value`."""

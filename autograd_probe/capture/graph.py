@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch import Tensor
 
-from autograd_probe.capture import internals
-from autograd_probe.capture.internals import ACCUMULATOR, Node
+from autograd_probe.capture.internals import ACCUMULATOR, Node, sequence_number
 from autograd_probe.capture.records import OP, Op
 
 
@@ -20,48 +18,46 @@ class Graph:
         self.nodes: list[Node] = list(dict.fromkeys(roots))
         self.index = index = {node: number for number, node in enumerate(self.nodes)}
         self.roots = [index[root] for root in roots]
-        self.marks: list[dict[str, Any]] = []
-        self.ops: list[Op | None] = []
-        self.children: list[list[int]] = []
+        self.ops: list[Op | None] = [_op_of(node) for node in self.nodes]  # None for an accumulator
         self.accumulators: list[int] = []
         self.variables: list[Tensor] = []
-        self.forms: list[object] = []
-        nodes, marks_of, ops, children_of, forms = self.nodes, self.marks, self.ops, self.children, self.forms
-        inherited: list[Op | None] = [None] * len(nodes)
+        self.distinct: list[Op] = [op for op in self.ops if op]  # but for one that has several results
+        self.edges: list[int] = []  # each node's children, then -1
+        nodes, ops, edges, distinct = self.nodes, self.ops, self.edges, self.distinct
         for number, node in enumerate(nodes):
-            children: list[int] = []
-            children_of.append(children)
-            kind = type(node)
-            if kind is ACCUMULATOR:
+            op = ops[number]
+            if op is None:
                 self.accumulators.append(number)
                 self.variables.append(node.variable)
-                marks_of.append(_NO_MARKS)
-                ops.append(None)
-                continue
-            marks = node.metadata
-            op = marks.get(OP)
-            if op is None:
-                # An operation marks only its results. Its inner nodes are known by their sequence numbers.
-                op = inherited[number]
-                if op is not None and op.first <= internals.sequence_number(node) < op.last_node:
-                    marks[OP] = op
-                else:
-                    op = None
-                forms.append(kind)
-            elif op.stack is None:
-                forms.append(kind)
             else:
-                forms.append(op.form)
-            marks_of.append(marks)
-            ops.append(op)
-            for child, _ in node.next_functions:
-                if child is not None:
+                first, last = op.first, op.last_node
+                for child, _ in node.next_functions:
+                    if child is None:
+                        continue
                     known = index.get(child)
                     if known is None:
                         known = index[child] = len(nodes)
                         nodes.append(child)
-                        inherited.append(op)
-                    children.append(known)
+                        if type(child) is ACCUMULATOR:
+                            ops.append(None)
+                        elif last - first > 1 and first <= sequence_number(child) < last:
+                            ops.append(op)  # an operation marks only its results, and these lie inside it
+                        else:
+                            found = child.metadata.get(OP) or _unseen(child)
+                            ops.append(found)
+                            distinct.append(found)
+                    edges.append(known)
+            edges.append(-1)
+
+    @functools.cached_property
+    def children(self) -> list[list[int]]:
+        found: list[list[int]] = [[]]
+        for child in self.edges:
+            if child < 0:
+                found.append([])
+            else:
+                found[-1].append(child)
+        return found[:-1]
 
     @functools.cached_property
     def order(self) -> list[int]:
@@ -121,4 +117,12 @@ class Graph:
         return type(self.nodes[number]).__name__.partition("Backward")[0].rpartition(":")[2]
 
 
-_NO_MARKS: dict[str, Any] = {}
+def _op_of(node: Node) -> Op | None:
+    return None if type(node) is ACCUMULATOR else node.metadata.get(OP) or _unseen(node)
+
+
+def _unseen(node: Node) -> Op:
+    """A record without a line, to bear the marks of backwards."""
+    op = node.metadata[OP] = Op()
+    op.form = (type(node),)
+    return op

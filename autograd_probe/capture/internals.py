@@ -44,6 +44,11 @@ undispatched = _find("_C._DisableTorchDispatch", "hide its sums from dispatch mo
 norms_of = _find("_foreach_norm", "check gradients in one kernel", lambda ts, order: [t.norm(order) for t in ts])
 
 
+flattened = _find(
+    "_C._nn.flatten_dense_tensors", "check small gradients together", lambda ts: torch.cat([t.flatten() for t in ts])
+)
+
+
 def safe_version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
@@ -118,8 +123,7 @@ def made_by(tensor: Tensor) -> Node:
         return None
 
 
-def sequence_number(node: Node) -> int:
-    return int(node._sequence_nr())
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 def function_of(node: Node) -> type | None:
@@ -232,6 +236,7 @@ def hide_from_compiler(code: CodeType, *, callees_too: bool) -> None:
 
 # Modules
 
+CALL_CODE = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
 WRAPPER_KEYS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 

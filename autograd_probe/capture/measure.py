@@ -8,7 +8,6 @@ import functools
 import inspect
 import math
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,6 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.guard import Part
-from autograd_probe.capture.records import WATCHED
 from autograd_probe.capture.writes import fingerprint
 
 if TYPE_CHECKING:
@@ -33,11 +31,6 @@ Gradients = dict[int, Tensor]  # by the variable's position
 
 
 class Measure(Part):
-    def note_watcher(self, watchers: list[Any], tensor: Tensor, retains: bool) -> None:
-        hooks = internals.hook_table(tensor)
-        if self.recorder.measuring and (retains or hooks is not None):
-            watchers.append(weakref.ref(tensor if retains else hooks))
-
     def measure(self, run: Run) -> None:
         assert run.plan
         if not self.recorder.measuring or run.outer is not None or (run.creates_graph and not run.accumulates):
@@ -70,7 +63,10 @@ class Measure(Part):
     def _unnoticed(self, run: Run) -> Iterator[None]:
         assert run.graph
         watchers = [
-            found for marks in run.graph.marks for ref in marks.get(WATCHED, ()) if (found := ref()) is not None
+            found
+            for op in dict.fromkeys(run.graph.distinct)
+            for ref in op.watchers
+            if ref and (found := ref()) is not None
         ]
         tables = [w for w in watchers if isinstance(w, dict)]
         tables += [table for variable in run.graph.variables if (table := internals.hook_table(variable))]

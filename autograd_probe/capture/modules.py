@@ -56,6 +56,8 @@ class Modules(Part):
         if internals.transform_level() is not None:
             return known
         known = known or recorder.names.module(module)
+        if known is not None and recorder.names.unconfirmed:
+            recorder.names.unconfirmed.discard(known.record.root)
         if known is not None and self.thread.module is None and self.thread.backward is None:
             recorder.emit(events.Forward(known.record, stack, next_serial()))
         return known

@@ -37,11 +37,33 @@ class Names(Part):
     def setup(self) -> None:
         self.modules: dict[int, Known] = {}
         self._own_names: dict[int, str] = {}
+        self._roots: list[Known] = []
+        self.unconfirmed: set[events.Module] = set()  # named by an earlier block, and not yet called in this one
         self.chosen: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._known_by_name: dict[str, Known] = {}
         self._parameters: dict[str, events.Parameter] = {}
         self._leaves: dict[events.Parameter, Leaf] = {}
         self._attached: dict[int, tuple[weakref.ref[nn.Module], events.Change]] = {}
+
+    def inherit(self, earlier: Names) -> None:
+        self.modules, self.chosen, self._known_by_name = earlier.modules, earlier.chosen, earlier._known_by_name
+        self._parameters, self._leaves, self._roots = earlier._parameters, earlier._leaves, earlier._roots
+        self.unconfirmed = {known.record for known in self._roots}
+
+    def are_all_alive(self) -> bool:
+        return bool(self._roots) and all(known.module() is not None for known in self._roots)
+
+    def _drop(self, root: events.Module) -> None:
+        """An earlier block's module, which this one has not called, gives up its names."""
+        self._roots = [known for known in self._roots if known.record is not root]
+        self.modules = {key: known for key, known in self.modules.items() if known.record.root is not root}
+        self._known_by_name = {
+            name: known for name, known in self._known_by_name.items() if known.record.root is not root
+        }
+        for parameter in root.all_parameters():
+            self._parameters.pop(parameter.name, None)
+            if leaf := self._leaves.pop(parameter, None):
+                leaf.record = None
 
     # Modules
 
@@ -92,6 +114,8 @@ class Names(Part):
 
     def _unused(self, name: str) -> str:
         """A name passes on to a new object once the old one is gone."""
+        if (known := self._known_by_name.get(name)) and known.record in self.unconfirmed:
+            self._drop(known.record)
         candidate, number = name, 1
         while (known := self._known_by_name.get(candidate)) and known.module() is not None:
             number += 1
@@ -115,6 +139,7 @@ class Names(Part):
             if known.is_ddp:
                 self.recorder.distributed.introduce(record)
             if parent is None:
+                self._roots = [*(root for root in self._roots if root.record is not record), known]
                 self.recorder.emit(events.Introduced(record))
         record = known.record
         for key, tensor in internals.own_parameters(module):

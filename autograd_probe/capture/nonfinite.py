@@ -5,11 +5,12 @@ On the CPU a check is read at once. On an accelerator its result stays on the de
 
 from __future__ import annotations
 
+import cmath
 import collections
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
@@ -37,6 +38,7 @@ _ROUTING = frozenset(
 # Of these, only the gradient for the input is checked. The step checks those for the parameters anyway.
 _LAYERS = frozenset({"Addmm", "Mm", "Convolution", "NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm"})
 MOST_WATCHES = 64
+SMALL = 8192  # numbers, up to which copying a gradient costs less than a call of its own
 
 Check = bool | Tensor  # whether all is finite; or a number on the device that is finite if all is
 
@@ -133,6 +135,9 @@ class Nonfinite(Part):
     ) -> None:
         try:
             with internals.unobserved():
+                result = results[positions[0]]
+                if len(positions) == 1 and _is_plain(result) and _sum_is_finite(result):
+                    return
                 outcome = _check([results[position] for position in positions])
                 if outcome is not True:
                     watch.results[number] = _check(incoming), outcome
@@ -187,7 +192,10 @@ class Nonfinite(Part):
         if self._spoiled:
             return
         losses = [watch.loss[0] for watch in self._watches if watch.loss]
-        if _read(_check([*grads, *losses])):
+        small = [grad for grad in grads if _is_plain(grad) and grad.dtype is torch.float32 and grad.numel() <= SMALL]
+        with internals.undispatched():
+            joined = [internals.flattened(small)] if len(small) == len(grads) > 1 else grads
+        if _read(_check([*joined, *losses])):
             for watch in self._watches:
                 watch.loss = None
             return
@@ -289,6 +297,20 @@ def _check(tensors: list[Tensor] | list[Tensor | None] | tuple[Tensor | None, ..
             return True
         largest = internals.norms_of(on_device, math.inf)
         return torch.stack([each.to(largest[0].device, torch.float32) for each in largest]).max()
+
+
+def _is_plain(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested)
+    )
+
+
+def _sum_is_finite(tensor: Tensor) -> bool:
+    with internals.undispatched():
+        return cmath.isfinite(tensor.sum().item())
 
 
 def _plain(tensor: Tensor | None) -> Tensor | None:

@@ -14,7 +14,7 @@ from autograd_probe.capture import internals, sites
 from autograd_probe.capture.functions import Kind, Role
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import base_of, next_sequence_number, unobserved, version_of
-from autograd_probe.capture.records import OP, Leaf, Op, Trace, combine, merged_cuts, next_serial
+from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
 from autograd_probe.capture.tensors import tensors_in
 from autograd_probe.source.lines import Line, Origin, Stack
 
@@ -161,20 +161,32 @@ class Operations(Part):
         op.kind, op.name, op.stack, op.owner = call.kind, call.kind.name, call.stack, self.tensors.owner
         op.module, op.serial, op.first, op.last_node = self.thread.module, serial, call.first, last
         self.latest = serial
-        combine(op, call.traces)
-        for trace in call.traces:
+        fed = frozen = 0
+        cuts: tuple[Taint, ...] = ()
+        leaves: tuple[Leaf, ...] = ()
+        nearest = None
+        for trace in call.traces:  # `combine`, and more, in one loop
+            fed |= trace.fed
+            frozen |= trace.frozen
+            leaf = trace.last
+            nearest = leaf or nearest
+            if trace.cuts:
+                cuts = merged_cuts(cuts, trace.cuts)
+                if type(trace) is not Op:
+                    op.entering = merged_cuts(op.entering, trace.cuts)
             if type(trace) is Op:
                 continue
-            leaf = trace if type(trace) is Leaf else trace.last
-            if leaf is not None and (trace is leaf or trace is leaf.while_frozen):
-                op.leaves += (leaf,)
-                leaf.pending = True
-                if leaf.record is None and not leaf.searched:
-                    self.recorder.names.ask_running_module(leaf)
-            elif trace.gradients:
-                self.recorder.gradients.note_use(trace)
-            if trace.cuts:
-                op.entering = merged_cuts(op.entering, trace.cuts)
+            if type(trace) is Leaf:
+                leaf = trace
+            elif leaf is None or trace is not leaf.while_frozen:
+                if trace.gradients:
+                    self.recorder.gradients.note_use(trace)
+                continue
+            leaves += (leaf,)
+            leaf.pending = True
+            if leaf.record is None and not leaf.searched:
+                self.recorder.names.ask_running_module(leaf)
+        op.fed, op.frozen, op.cuts, op.last, op.leaves = fed, frozen, cuts, nearest, leaves
         if output.numel() == 1:
             op.scalar = True
             self.recorder.nonfinite.check_value(op, output)

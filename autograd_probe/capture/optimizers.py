@@ -49,6 +49,7 @@ class Optimizers(Part):
         self._known: dict[int, Known] = {}
         self._by_name: dict[str, Known] = {}
         self._unnamed: list[Known] = []
+        self.introduced: set[events.Optimizer] = set()  # to the present sinks
 
     def known(self, optimizer: Optimizer) -> Known:
         known = self._known.get(id(optimizer))
@@ -63,8 +64,16 @@ class Optimizers(Part):
             self._unnamed = [*self._unnamed[-1023:], known]
         known.built = events.Change(sites.stack_at(frame, self.thread.base), next_serial())
 
-    def records(self) -> list[events.Optimizer]:
-        return [known.record for known in self._known.values() if known.record and known.optimizer() is not None]
+    def inherit(self, earlier: Optimizers) -> None:
+        self._known = {
+            key: Known(old.optimizer, old.built, old.record)
+            for key, old in earlier._known.items()
+            if old.optimizer() is not None
+        }
+        self._by_name = {known.record.name: known for known in self._known.values() if known.record}
+        for old in earlier._known.values():
+            for parameter in old.record.parameters if old.record and old.optimizer() is None else ():
+                parameter.owners = [owner for owner in parameter.owners if owner is not old.record]
 
     def introduce_new(self) -> None:
         """Before the first backward after they were built: by then variables hold them."""
@@ -76,11 +85,14 @@ class Optimizers(Part):
     def describe(self, optimizer: Optimizer) -> tuple[events.Optimizer, list[Tensor], list[Leaf]]:
         known = self.known(optimizer)
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        leaves = list(map(self.tensors.leaf, tensors))
+        leaves = self.tensors.leaves_of(tensors)
         record = known.record or self._introduce(known, optimizer)
         if [leaf.record for leaf in leaves] != record.parameters:
             self._update_ownership(record, optimizer, tensors, leaves)
             record.built = known.built
+            self.introduced.discard(record)
+        if record not in self.introduced:
+            self.introduced.add(record)
             self.recorder.emit(events.Introduced(record))
         return record, tensors, leaves
 
@@ -267,7 +279,7 @@ class Optimizers(Part):
         by: events.Module | events.Optimizer | None
         if isinstance(subject, nn.Module):
             known = recorder.names.module(subject)
-            by, leaves = known and known.record, list(map(self.tensors.leaf, tensors))
+            by, leaves = known and known.record, self.tensors.leaves_of(tensors)
         else:
             by, tensors, leaves = self.describe(subject)
         gradients = recorder.gradients

@@ -7,12 +7,13 @@ import os
 import threading
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import nn
 
 from autograd_probe import events
-from autograd_probe.capture import internals, patches
+from autograd_probe.capture import internals, patches, sites
 from autograd_probe.capture.arithmetic import Arithmetic
 from autograd_probe.capture.attributes import Attributes
 from autograd_probe.capture.backward import Backward, Run
@@ -76,8 +77,9 @@ class ThreadState(threading.local):
 
 
 class Recorder:
-    def __init__(self) -> None:
-        self.tensors, self.thread, self.mode = Tensors(), ThreadState(), Mode(self)
+    def __init__(self, earlier: Recorder | None = None) -> None:
+        """`earlier` hands down its names and plans, though nothing of what happened."""
+        self.tensors, self.thread, self.mode = earlier.tensors if earlier else Tensors(), ThreadState(), Mode(self)
         self.sinks: list[Sink] = []
         self.recording = self.counting = self.deep = self.measuring = False
         self.home = threading.get_ident()
@@ -93,6 +95,21 @@ class Recorder:
         for part in list(vars(self).values()):
             if isinstance(part, Part):
                 part.setup()
+        if earlier is not None:
+            self.names.inherit(earlier.names)
+            self.optimizers.inherit(earlier.optimizers)
+            self.backward.inherit(earlier.backward)
+            for record in earlier.distributed.models:
+                self.distributed.introduce(record)
+
+    @staticmethod
+    def for_block(frame: FrameType) -> Recorder:
+        """A `with probe():` inside a loop need not work out the same names again in each round."""
+        stack = sites.stack_at(frame, None)
+        earlier = _latest[0][1] if _latest and _latest[0][0] is stack else None
+        recorder = Recorder(earlier if earlier and not earlier.sinks and earlier.names.are_all_alive() else None)
+        _latest[:] = [(stack, recorder)]
+        return recorder
 
     def attach(self, sink: Sink) -> None:
         if not self.sinks:
@@ -102,8 +119,7 @@ class Recorder:
         self.refresh()
         for text in internals.LOST:
             sink.receive(events.Limit(text))
-        for record in self.optimizers.records():
-            sink.receive(events.Introduced(record))
+        self.optimizers.introduced.clear()
 
     def detach(self, sink: Sink) -> None:
         try:
@@ -225,6 +241,7 @@ class Explanation(str):
         return str, (str(self),)
 
 
+_latest: list[tuple[Stack, Recorder]] = []
 _INSTALLERS = (patches.for_any_block, patches.for_recording)
 
 

@@ -8,18 +8,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autograd_probe import events
+from autograd_probe.capture.functions import OTHER
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage  # noqa: F401 (named in a base class)
 
-    from autograd_probe.capture.functions import Kind
-
-# Keys of a node's metadata
-OP = "autograd_probe.op"
-FREED = "autograd_probe.freed"
-RETAINED = "autograd_probe.retained"
-WATCHED = "autograd_probe.watched"
+OP = "autograd_probe"  # the key of an operation's record in the metadata of its nodes
 
 MOST_CUTS = 8
 MOST_READINGS = 8
@@ -79,7 +74,6 @@ class Leaf(Trace):
     attached: events.Change | None = None
     successor: Leaf | None = None
     gradient: Stored | None = None  # where its `.grad` lay when last fetched
-    changed = overwritten = False  # by something other than a step; with an owned parameter's value
 
     def __init__(self, index: int, key: int, storage: Stored | None, is_parameter: bool) -> None:
         self.index, self.key, self.storage, self.is_parameter = index, key, storage, is_parameter
@@ -93,7 +87,7 @@ class Op(Trace):
     """One call of a torch function. It lives in the metadata of the nodes that it made."""
 
     has_history = True
-    kind: Kind
+    kind = OTHER
     name = ""
     module: events.Module | None = None
     serial = 0
@@ -109,12 +103,23 @@ class Op(Trace):
     to_itself = False  # as in the assignment that ends `v[0] *= 2`
     chosen: str = ""  # by p.name()
     label: tuple[str, bool] | None = None  # the key or slot under which a container held it, and whether a key
+    freed: Mark | None = None  # by the first backward that did
+    retained: Mark | None = None
+    watchers: tuple[weakref.ref[Any] | None, ...] = ()  # gradient hooks on its results, and results that retain theirs
     region: Region | None = None
     kept: tuple[Kept, ...] = ()  # saves that no slot shows, or that torch won't check
 
     def described(self) -> events.Operation | None:
         module = self.module.name if self.module else ""
         return events.Operation(self.stack, self.name, module, self.serial) if self.stack else None
+
+
+@dataclass(eq=False)
+class Mark:
+    """Left on the operations that a backward ran through. It dies with their graph."""
+
+    event: events.Backward
+    first_use: dict[object, Stack | None]  # where the result of each line and module went first
 
 
 class Kept(NamedTuple):

@@ -28,7 +28,7 @@ class Retention(Part):
         self._threshold = ENOUGH
 
     def note_backward(self, graph: Graph) -> None:
-        op = next((op for op in reversed(graph.ops) if op is not None and op.stack is not None), None)
+        op = next((op for op in reversed(graph.distinct) if op.stack is not None), None)
         if op is not None and len(self._current) < 8:
             self._current.append(weakref.ref(op))
 

@@ -170,7 +170,7 @@ class Saved(Part):
         assert run.graph
         if not self.recorder.writes.latest_untracked:
             return 0
-        return min((op.serial for op in run.graph.ops if op is not None and op.serial), default=2**62)
+        return min((op.serial for op in run.graph.distinct if op.serial), default=2**62)
 
     def described(
         self, operation: events.Operation | None, stored: Stored | None, shape: tuple[int, ...], version: int

@@ -6,6 +6,7 @@ from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 from autograd_probe.capture import internals
+from autograd_probe.capture.internals import CALL_CODE
 from autograd_probe.source.lines import TRAMPOLINE, Code, Line, Origin, Stack
 
 DEEPEST = 128
@@ -23,9 +24,14 @@ _TRAMPOLINE = (lambda function, args, kwargs: function(*args, **kwargs)).__code_
 
 def stack_at(frame: FrameType, base: Stack | None) -> Stack:
     """`base` is the stack of the module call in progress, or of the backward for which this thread works."""
+    key: list[Any]
+    above = frame.f_back
+    if base is not None and above is not None and above.f_code is CALL_CODE:  # a line of a module's own forward
+        key = [base, id(frame.f_code), frame.f_lasti]
+        return _by_frames.get(tuple(key)) or _intern(frame, key)
     stop = boundary[0]
-    key: list[Any] = [base]
-    above: FrameType | None = frame
+    key = [base]
+    above = frame
     for _ in range(DEEPEST):
         if above is None or (code := above.f_code) is stop:
             break

@@ -6,11 +6,12 @@ A weak reference to a tensor would break `swap_tensors`, so leaves are found by 
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from autograd_probe.capture import functions, internals
+from autograd_probe.capture import internals
 from autograd_probe.capture.internals import Node, base_of
 from autograd_probe.capture.records import OP, Leaf, Op, Stored, Trace, combine, indices
 
@@ -111,6 +112,9 @@ class Tensors:
         return [self.by_index[index] for index in indices(mask)]
 
     def trace(self, tensor: Tensor) -> Trace | None:
+        if type(tensor) is nn.Parameter:
+            leaf = self.known_leaf(tensor) or self.leaf(tensor)
+            return leaf if tensor.requires_grad else leaf.while_frozen
         if tensor.requires_grad:
             # Asking a view for its grad_fn can rebuild it, or raise; its base came from the same place.
             base = base_of(tensor)
@@ -124,6 +128,20 @@ class Tensors:
         if isinstance(tensor, nn.Parameter):
             return self.leaf(tensor).while_frozen
         return self.without_history(tensor)
+
+    def op_of(self, node: Node) -> Op:
+        op: Op | None = node.metadata.get(OP)
+        return op if op is not None and op.owner is self.owner else self._adopt(node)
+
+    def leaves_of(self, tensors: list[Tensor]) -> list[Leaf]:
+        """As `leaf` for each, at the speed of C while all are known."""
+        leaves = list(map(self.leaves.get, map(id, tensors)))
+        try:
+            if all(map(operator.is_, [leaf.storage() for leaf in leaves], map(Tensor.untyped_storage, tensors))):  # type: ignore[misc, union-attr]
+                return leaves  # type: ignore[return-value]
+        except (AttributeError, TypeError, RuntimeError, ValueError):
+            pass
+        return list(map(self.leaf, tensors))
 
     def traces(self, tensors: Iterable[Tensor]) -> list[Trace]:
         return [trace for tensor in tensors if (trace := self.trace(tensor))]
@@ -160,10 +178,9 @@ class Tensors:
                 nodes += fresh
                 seen.update(fresh)
         op = Op()
-        op.kind = functions.OTHER
         if earlier := top.metadata.get(OP):
             vars(op).update(vars(earlier), leaves=(), entering=(), dead=(), gradients=None)
-        op.owner, op.form = self.owner, (op.stack,)
+        op.owner, op.form = self.owner, (op.stack, type(top))
         combine(op, traces)
         top.metadata[OP] = op
         return op

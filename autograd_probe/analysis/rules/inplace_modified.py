@@ -99,6 +99,9 @@ class InplaceModified(Rule):
         line = write.stack.levels[-1] if write.stack.levels else None
         rewritten = line and rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view)
         copy = self._copy_at_save(saved, name, write)
+        in_hook = saved.operation is not None and saved.operation.stack.levels[-1:] == write.stack.levels[-2:-1]
+        if in_hook and rewritten and line and rewrites.only_for_effect(line):
+            return [with_code("let the hook return a new tensor", f"{rewritten}\nreturn {rewrites.written_name(line)}")]
         lasts = saved.is_buffer or write.thread or (line and "." in (rewrites.written_name(line) or ""))
         if write.stack.passes("/torch/nn/") or lasts or not rewritten or (line and rewrites.only_for_effect(line)):
             return [copy, f"or {move}"]

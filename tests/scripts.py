@@ -1,0 +1,68 @@
+"""Runs small programs from files, as a user would, and reads their reports."""
+
+import contextlib
+import io
+import runpy
+import textwrap
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from autograd_probe import Report, probe
+
+PRELUDE = "import copy, torch, torch.nn.functional as F; from torch import nn; torch.manual_seed(0)"
+
+
+@dataclass
+class Outcome:
+    report: Report | None
+    error: Exception | None
+    variables: dict
+    printed: str
+
+    @property
+    def codes(self):
+        return alarms(self.report)
+
+    @property
+    def finding(self):
+        return self.report.findings[0]
+
+
+def run_file(path, options):
+    """With options=None there is no probe."""
+    block = contextlib.nullcontext() if options is None else probe(**{"log": None, **options})
+    printed, error, variables = io.StringIO(), None, {}
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+        try:
+            with block:
+                variables = runpy.run_path(str(path), run_name="__main__")
+        except Exception as raised:
+            error = raised
+        finally:
+            torch.set_grad_enabled(True)
+    return Outcome(None if options is None else block.report, error, variables, printed.getvalue())
+
+
+def run_source(path, source, options):
+    """The prelude takes line 1, where a triple-quoted string has its empty line."""
+    path.write_text(PRELUDE + textwrap.dedent(source))
+    return run_file(path, options)
+
+
+def alarms(report):
+    return [finding.code for finding in report.findings if finding.severity != "note"]
+
+
+def loss_named(report, name):
+    return next(loss for loss in report.losses if loss.name == name)
+
+
+def cell(report, loss, parameter):
+    fates = [fate.state for fate in loss_named(report, loss).fates if parameter in fate.parameters]
+    return fates[0] if fates else "-"
+
+
+def source_at(finding, role):
+    return next(site.source.strip() for site in finding.sites if site.role == role)
