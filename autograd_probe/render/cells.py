@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autograd_probe.render.columns import Column
 from autograd_probe.render.locations import brief_location
-from autograd_probe.report import STATES, Report
+from autograd_probe.report import REACHING_STATES, STATES, Report
 
 WORDS = {"maybe-zero": "may be zero", "weight-0": "weight 0", "through": "through, frozen"}
 MEANINGS = {
@@ -75,6 +75,10 @@ class Fortune:
 
     cells: tuple[Cell, ...]
     optimizers: tuple[str, ...]
+
+    @property
+    def gets_gradient(self) -> bool:
+        return any(cell.state in REACHING_STATES for cell in self.cells)
 
 
 def home_file(report: Report) -> str:

@@ -24,7 +24,7 @@ from autograd_probe.render import layout, picture, render
 from autograd_probe.render.picture.diagram import flow_diagram
 from autograd_probe.render.strings import clean
 from autograd_probe.render.table import flow_table
-from autograd_probe.report import Edge, Report
+from autograd_probe.report import Edge, Finding, Report
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -102,6 +102,13 @@ def test_one_loss_alone_and_a_deeper_level():
 
 def test_gradient_stops_where_no_input_lies_ahead():
     assert arrows(every_look())["head", "probe", "excluded"] == [0]
+
+
+def test_only_the_loss_that_failed_ends_at_the_freed_graph():
+    report = three_heads()
+    report.edges[0].freed = True
+    report.findings = [Finding("graph-freed", "error", "", losses=["confusion_loss"])]
+    assert [key for key in arrows(report) if key[2] == "freed"] == [("confusion_loss", "classifier", "freed")]
 
 
 def test_many_losses_run_sideways_and_share_an_arrow():

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from autograd_probe.render.cells import MARKS, Fortune
-from autograd_probe.render.palette import ALARM, FAINT, INK
+from autograd_probe.render.palette import ALARM, FAINT, INK, SHADE
 from autograd_probe.render.patterns import Patterns, template
 from autograd_probe.render.picture.diagram import Diagram
 from autograd_probe.render.picture.labels import badge, cell, table, text
@@ -43,6 +43,7 @@ def card(part: Part, diagram: Diagram, unlinked: set[str]) -> str:
     for fortune, names in list(sections.items())[:_MOST_SECTIONS]:
         if names:
             rule = f'border="1" sides="t" color="{FAINT}" cellpadding="2"'
+            rule += "" if fortune.gets_gradient else f' bgcolor="{SHADE}"'
             rows.append([cell(text(names, size=10, bold=True, columns=40), span=_CELLS, extra=rule)])
         rows += _lines(fortune, diagram, unlinked)
     if len(sections) > _MOST_SECTIONS:
@@ -105,7 +106,7 @@ def _sections(part: Part) -> dict[Fortune, str]:
         for branch in largest_alike([outer], 0):
             names[branch.fortune].append(branch.name.removeprefix(prefix))
     patterns = Patterns(dict.fromkeys(known))
-    ordered = sorted(part.fortunes, key=lambda fortune: not any(c.state in REACHING_STATES for c in fortune.cells))
+    ordered = sorted(part.fortunes, key=lambda fortune: not fortune.gets_gradient)
     return {fortune: some(_covered(names[fortune], patterns), 4) for fortune in ordered}
 
 

@@ -1,5 +1,6 @@
 """What the flow graph shows: losses, boxes of modules, and each loss's arrows between them."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from autograd_probe.report import REACHING_STATES, Report
 
 MOST_LOSSES = 32
 _ARROWS_PER_BOX = 3
+_NAME = re.compile(r"[^\s(]+")  # and not source text
 
 
 class Arrow(NamedTuple):
@@ -71,7 +73,7 @@ def _captions(report: Report, columns: list[Column]) -> list[str]:
     for column in columns:
         first = column.losses[0]
         pieces = [counted(len(column.losses), "loss")] if len(column.losses) > 1 else []
-        pieces += [f"in {sums[first.name]}"] if first.name in sums and not first.root else []
+        pieces += [f"in {sums[first.name]}"] if _NAME.fullmatch(sums.get(first.name, "")) and not first.root else []
         pieces += [brief_location(first.site, home)] if first.site and len(column.losses) == 1 else []
         captions.append(", ".join(pieces))
     return captions
@@ -83,14 +85,17 @@ def _arrows(report: Report, columns: list[Column], part_of: dict[str, Part]) -> 
     for index, column in enumerate(columns):
         for term in parts(column.losses, by_name):
             columns_of[term.name].add(index)
+    # A freed edge also carries the loss whose backward freed it, and that one got through.
+    blamed = [name for finding in report.findings if finding.code == "graph-freed" for name in finding.losses]
     arrows: dict[Arrow, set[int]] = defaultdict(set)
     for edge in report.edges:
         source, target = part_of.get(edge.source), part_of.get(edge.target)
         if target is None or source is target or (edge.source and source is None):
             continue
-        kind = "cut" if edge.cut else "freed" if edge.freed else "flow"
         place = brief_location(edge.cut, home) if edge.cut else ""
         for index in {index for name in edge.losses for index in columns_of.get(name, ())}:
+            failed = edge.freed and (not blamed or any(index in columns_of.get(name, ()) for name in blamed))
+            kind = "cut" if edge.cut else "freed" if failed else "flow"
             arrows[Arrow(source or index, target, kind, place)].add(index)
     return arrows
 

@@ -6,6 +6,7 @@ from autograd_probe.render.locations import brief_location
 from autograd_probe.render.palette import ALARM, FAINT, INK, PAPER, SHADE
 from autograd_probe.render.picture.labels import MONO, cell, label, table, text
 from autograd_probe.render.strings import shorten
+from autograd_probe.render.terminal.finding import split_source
 from autograd_probe.report import Finding, PathNode
 
 _MOST_NODES = 40
@@ -33,8 +34,10 @@ def draw_error(graph: Digraph, finding: Finding) -> None:
         graph.node("left_out", label(text(f"{len(finding.path) - len(nodes):,} more, not drawn")), **_LOOKS["skipped"])
     names = {node.id: f"stop{index}" for index, node in enumerate(nodes)}
     kinds = {node.id: node.kind for node in nodes}
+    files = {node.site.file for node in nodes if node.site}
+    home = files.pop() if len(files) == 1 else ""
     for node in nodes:
-        graph.node(names[node.id], label(_card(node)), **_LOOKS.get(node.kind, _PLAIN))
+        graph.node(names[node.id], label(_card(node, home)), **_LOOKS.get(node.kind, _PLAIN))
         for target in [target for target in dict.fromkeys(node.next) if target in names][:_MOST_ARROWS]:
             if node.kind in _DEEDS:
                 deed = table([[cell(text(_DEEDS[node.kind], colour=ALARM, size=10, bold=True))]], spacing=3)
@@ -45,15 +48,15 @@ def draw_error(graph: Digraph, finding: Finding) -> None:
                 graph.edge(names[node.id], names[target], color=colour, penwidth="1.5", **broken)
 
 
-def _card(node: PathNode) -> str:
+def _card(node: PathNode, home: str) -> str:
     if node.kind == "skipped":
         return table([[cell(text(node.label, colour=FAINT, size=10))]])
     rows = [[cell(text(node.label, size=13, bold=True, columns=32))]]
-    if node.detail:
-        rows.append([cell(text(node.detail, colour=INK if node.kind in ("loss", "operation") else ALARM, columns=40))])
+    if node.detail not in ("", _DEEDS.get(node.kind)):
+        rows.append([cell(text(node.detail, colour=INK if node.kind in ("loss", "operation") else ALARM, columns=48))])
     if site := node.site:
-        place = brief_location(site) + (f", in {site.module}" if site.module else "")
+        place = brief_location(site, home) + (f", in {site.module}" if site.module else "")
         rows.append([cell(text(place, colour=FAINT, size=9, columns=52))])
-        if (source := site.source.strip()) not in ("", node.label):
-            rows.append([cell(text(shorten(source, 88), size=9, face=MONO, columns=46))])
+        if (source := split_source(site)[1]) not in ("", node.label):
+            rows.append([cell(text(shorten(source, 48), size=9, face=MONO, columns=48))])
     return table(rows)

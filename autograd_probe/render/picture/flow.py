@@ -51,10 +51,15 @@ def draw_flow(graph: Digraph, diagram: Diagram, wide: bool) -> None:
         graph.node(ids[part], label(card(part, diagram, unlinked)), **style)
 
     level = _levels(diagram)
-    for arrow, taken in diagram.arrows.items():
+    # A label lies to the right of its arrow, so cuts come first and their labels keep the other arrows off.
+    for arrow, taken in sorted(diagram.arrows.items(), key=lambda entry: entry[0].kind == "flow"):
         _draw_arrow(
             graph, ids[arrow.source], ids[arrow.target], arrow, taken, level[arrow.target] - level[arrow.source]
         )
+    if loose := _loose(diagram):  # Graphviz would put them among the losses
+        deepest = max((end for end in level if end not in loose), key=level.__getitem__)
+        for part in loose:
+            graph.edge(ids[deepest], ids[part], style="invis")
     for index, (name, boxes) in enumerate(linked.items()):
         applied = {ids[part]: _applied(part, name, diagram) for part in boxes}
         _draw_optimizer(graph, f"optimizer{index}", name, diagram.optimizer_types.get(name, ""), applied)
@@ -86,7 +91,14 @@ def _levels(diagram: Diagram) -> dict[Part | int, int]:
     after: dict[Part | int, list[Part | int]] = defaultdict(list)
     for arrow in diagram.arrows:
         after[arrow.source].append(arrow.target)
-    return levels([*range(len(diagram.columns)), *diagram.parts], after, lambda *_: True)
+    level = levels([*range(len(diagram.columns)), *diagram.parts], after, lambda *_: True)
+    return level | dict.fromkeys(_loose(diagram), max(level.values(), default=0) + 1)
+
+
+def _loose(diagram: Diagram) -> list[Part]:
+    """The boxes that no arrow touches, such as a frozen stem."""
+    touched = {end for arrow in diagram.arrows for end in (arrow.source, arrow.target)}
+    return [part for part in diagram.parts if part not in touched]
 
 
 def _draw_loss(graph: Digraph, node: str, index: int, diagram: Diagram) -> None:
@@ -98,15 +110,15 @@ def _draw_loss(graph: Digraph, node: str, index: int, diagram: Diagram) -> None:
 
 
 def _draw_arrow(graph: Digraph, source: str, target: str, arrow: Arrow, columns: list[int], span: int) -> None:
-    remark = {"cut": f"cut, {arrow.place}", "excluded": "not in inputs=", "freed": "freed"}.get(arrow.kind, "")
-    for position, bundle in enumerate(_bundles(columns)):
+    remark = {"cut": f"cut, {arrow.place}", "excluded": "not in inputs="}.get(arrow.kind, "")
+    for bundle in _bundles(columns):
         words = [f"losses {numbers(bundle)}"] if len(bundle) > 1 else []
-        words += [remark] if remark and position == 0 else []
+        words += [remark] if remark and columns[-1] in bundle else []
         style = _stroke(bundle, 2.0) | _STROKES[arrow.kind] | _classes(arrow.kind, bundle)
         if span < 0:
             style["constraint"] = "false"
         caption = table([[cell(text(word, size=10, bold=word == remark))] for word in words], spacing=3)
-        graph.edge(source, target, label(caption) if words else _own_route(columns, span != 1), **style)
+        graph.edge(source, target, label(caption) if words else _own_route(columns, span != 1 or bool(remark)), **style)
 
 
 def _draw_optimizer(graph: Digraph, node: str, name: str, kind: str, applied: dict[str, list[int]]) -> None:

@@ -46,7 +46,7 @@ def _formulas(entries: list[Formula], paint: Paint) -> list[str]:
 def _fates(table: Table, rows: list[Row], paint: Paint) -> list[str]:
     if not rows:
         return ["No parameter takes part in " + ("this loss." if len(table.columns) == 1 else "these losses.")]
-    owners = {row.fortune.optimizers for row in rows}
+    owners = {row.fortune.optimizers for row in rows if row.fortune.optimizers or row.fortune.gets_gradient}
     # In a table of several blocks, one word for all the rows would repeat each of them in the last block.
     sole = len(table.columns) > _ROOMY and len(owners) == 1 and any(owners)
     stepped = any(owners) and not sole
@@ -56,7 +56,7 @@ def _fates(table: Table, rows: list[Row], paint: Paint) -> list[str]:
         cells = [(cell.text(optimizers), cell.state) for cell in row.fortune.cells]
         grid.append(GridRow(row.name, cells + [(", ".join(optimizers) or "-", "plain")] * stepped))
     lines = grid_lines("", [column.name for column in table.columns] + ["stepped by"] * stepped, grid, paint)
-    lines += hanging("all stepped by ", ", ".join(*owners)) if sole else []
+    lines += hanging("stepped by ", ", ".join(*owners)) if sole else []
     if len(rows) < len(table.rows):
         lines.append(f"and {counted(len(table.rows) - len(rows), 'more row')}; depth=1 or the HTML page shows them all")
     return lines
