@@ -8,6 +8,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from importlib.abc import InspectLoader
 from types import ModuleType, TracebackType
 
 # What the interpreter calls for -m. The public run_module puts the old __main__ back while threads still run.
@@ -82,13 +83,21 @@ def _search_first(folder: str) -> None:
 
 
 def _is_findable(name: str) -> bool:
-    """Looks in the packages' folders first, so that their own code runs under the probe and not before it."""
+    """Looks in the packages' folders, since importing them would run their code."""
     first, *rest = name.split(".")
-    try:
-        spec = importlib.util.find_spec(first) if first else None
-        for part in rest:
-            finders = map(pkgutil.get_importer, (spec and spec.submodule_search_locations) or ())
-            spec = next(filter(None, (finder and finder.find_spec(part) for finder in finders)), None)
-        return bool(spec or importlib.util.find_spec(name))  # a package may extend its own path
-    except (ImportError, ValueError):
-        return False
+    spec = importlib.util.find_spec(first) if first and first != "__main__" else None
+    for part in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        finders = map(pkgutil.get_importer, spec.submodule_search_locations)
+        inner = next(filter(None, (finder.find_spec(part) for finder in finders if finder)), None)
+        if inner is None:
+            return _extends_its_path(spec)
+        spec = inner
+    return spec is not None
+
+
+def _extends_its_path(package: importlib.machinery.ModuleSpec) -> bool:
+    """Then only importing it tells what it holds."""
+    source = package.loader.get_source(package.name) if isinstance(package.loader, InspectLoader) else None
+    return "__path__" in (source or "")
