@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autograd_probe.render.columns import Column
-from autograd_probe.render.locations import brief_location
+from autograd_probe.render.locations import brief_location, only_file
 from autograd_probe.report import REACHING_STATES, STATES, Report
 
 WORDS = {"maybe-zero": "may be zero", "weight-0": "weight 0", "through": "through, frozen"}
@@ -83,8 +83,7 @@ class Fortune:
 
 def home_file(report: Report) -> str:
     """The file that a bare line number means: the one that holds all the roots, if one does."""
-    files = {loss.site.file for loss in report.losses if loss.site and loss.root}
-    return files.pop() if len(files) == 1 else ""
+    return only_file(loss.site for loss in report.losses if loss.root)
 
 
 def fortunes(report: Report, columns: list[Column]) -> dict[str, Fortune]:

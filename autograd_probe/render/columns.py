@@ -25,7 +25,9 @@ class Formula:
 
     @property
     def text(self) -> str:
-        return self.loss.name + (" = " + " + ".join(self.terms) if self.terms else "")
+        name = self.loss.name
+        spells_its_terms = _is_source_text(name) and all(term in name for term in self.terms)
+        return f"{name} = {' + '.join(self.terms)}" if self.terms and not spells_its_terms else name
 
 
 def choose_columns(report: Report, loss: str | None = None) -> list[Column]:

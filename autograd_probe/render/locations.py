@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from autograd_probe.render.strings import clean
 from autograd_probe.report import Excerpt, Site
@@ -22,6 +23,12 @@ def brief_location(excerpt: Excerpt, home: str = "") -> str:
     if excerpt.file == home:
         return f"line {excerpt.line}"
     return f"{os.path.basename(_short_path(excerpt.file))}:{excerpt.line}"
+
+
+def only_file(sites: Iterable[Site | None]) -> str:
+    """The file that holds all these sites, if one does."""
+    files = {site.file for site in sites if site}
+    return files.pop() if len(files) == 1 else ""
 
 
 def site_heading(site: Site) -> str:

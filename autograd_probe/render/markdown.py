@@ -6,7 +6,7 @@ from autograd_probe.render.cells import Cell
 from autograd_probe.render.columns import formulas
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, norm, number, saved_for_backward, unmeasured
-from autograd_probe.render.strings import clean, counted
+from autograd_probe.render.strings import clean, counted, split_code
 from autograd_probe.render.summary import verdict, versions
 from autograd_probe.render.table import Table, flow_table, telling_rows
 from autograd_probe.render.terminal.finding import site_lines
@@ -34,12 +34,12 @@ def report_markdown(report: Report, *, loss: str | None = None, depth: int | Non
 
 
 def _finding(finding: Finding) -> list[str]:
-    blocks = [f"### {_code(f'{finding.severity}[{finding.code}]')} {_prose(finding.message)}"]
+    blocks = [f"### {_code(f'{finding.severity}[{finding.code}]')} {_sentence(finding.message)}"]
     if finding.sites:
         blocks.append(_fenced(site_lines(finding, painter(False)), "text"))
     for kind, entries in (("Note", finding.notes), ("Help", finding.help)):
         for prose, *code in (entry.split("\n") for entry in entries):
-            blocks += [f"**{kind}:** {_prose(prose)}", _fenced(code, "python") if code else ""]
+            blocks += [f"**{kind}:** {_sentence(prose)}", _fenced(code, "python") if code else ""]
     return blocks
 
 
@@ -87,8 +87,12 @@ def _grid(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def _sentence(text: str) -> str:
+    return "".join(_code(piece) if index % 2 else _prose(piece) for index, piece in enumerate(split_code(text)))
+
+
 def _prose(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", clean(text).strip())
+    return _MARKUP.sub(r"\\\g<0>", clean(text))
 
 
 def _name(text: str) -> str:

@@ -6,6 +6,7 @@ import unicodedata
 # Controls, line separators, the marks that reorder text, lone surrogates, and what XML forbids.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _LOCATION = re.compile(r"\S:\d+\W*$")
+_QUOTED = re.compile(r"(?<![\w`])`([^`]+)`(?![\w`])")
 
 
 def clean(text: str) -> str:
@@ -71,6 +72,11 @@ def wrap(text: str, columns: int) -> list[str]:
             pieces = [word] if _LOCATION.search(word) else split_name(word, columns)
             lines[-1:] = [lines[-1], *pieces] if lines[-1] else pieces
     return lines
+
+
+def split_code(sentence: str) -> list[str]:
+    """Prose and code in turn: findings quote the user's code in backticks."""
+    return _QUOTED.split(sentence)
 
 
 def counted(count: int, noun: str) -> str:

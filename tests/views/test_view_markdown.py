@@ -19,7 +19,13 @@ def tags(html):
     return [tag for tag in re.findall(r"<(\w+)", html) if tag != "code"]
 
 
-@pytest.mark.parametrize("text", [*AWKWARD, "```", "# a", "- a", "1. a", "a\\|b", "~~a~~", "__a__"], ids=ascii)
+def test_code_that_a_finding_quotes_is_set_as_code():
+    assert "<code>y *= x</code> changed y</h3>" in parsed("`y *= x` changed y")
+
+
+@pytest.mark.parametrize(
+    "text", [*AWKWARD, "```", "`<b>` `a`", "# a", "- a", "1. a", "a\\|b", "~~a~~", "__a__"], ids=ascii
+)
 def test_names_stay_text(text):
     html = parsed(text)
     assert tags(html) == tags(parsed("two\nlines" if "\n" in text else "plain"))

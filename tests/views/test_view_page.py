@@ -148,7 +148,9 @@ def test_nothing_overlaps_or_overflows_on_a_narrow_screen(show, report):
 
 @pytest.mark.parametrize("text", [*AWKWARD, "<!--<script>"], ids=ascii)
 def test_names_from_a_file_stay_text(show, text, tmp_path):
-    named_everywhere(text).save(tmp_path / "theirs.json")
+    report = named_everywhere(text)
+    report.findings[0].severity, report.losses[1].fates[0].state = "error", "cut"  # load() refuses any other words
+    report.save(tmp_path / "theirs.json")
     page = show(load(tmp_path / "theirs.json"))
     page.locator("#flow tbody button").first.click()
     assert row_names(page)[0] == clean(text)

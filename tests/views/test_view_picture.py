@@ -125,6 +125,14 @@ def test_an_error_is_drawn_with_its_versions_and_its_write():
     assert {"saved decoder.weight [4, 4] at version 1", "opt_decoder.step()", "to version 2"} <= set(shown)
 
 
+def test_an_error_with_no_way_through_a_graph_is_drawn_from_its_lines():
+    finding = spoiled().findings[0]
+    finding.path = []
+    svg = drawn(Report([finding]))
+    assert [words(node)[0] for node in shapes(svg, "node")] == ["saved", "write", "raised"]
+    assert "error[inplace-modified]" in words(svg)
+
+
 def tangle(modules, losses):
     """Separate modules that all fare differently, joined at random."""
     generator, report = random.Random(0), Report()

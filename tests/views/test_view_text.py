@@ -58,6 +58,12 @@ def test_a_numbered_family_of_losses_is_one_column_until_it_is_asked_for():
     assert len(flow_table(report, loss="stage_*").columns) == 6
 
 
+def test_a_sum_that_is_named_by_its_source_is_not_spelled_twice():
+    report = many_losses(["pixel", "style"])
+    report.losses[0].name = "pixel + 0.1 * style"
+    assert flow_text(report).startswith("pixel + 0.1 * style    train.py:30")
+
+
 def test_one_loss_and_a_deeper_level():
     assert "label_loss" not in flow_text(three_heads(), loss="rebuild_loss")
     assert [row.name for row in flow_table(deep_model(layers=2), depth=3).rows][2:4] == [

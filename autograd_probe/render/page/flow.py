@@ -15,7 +15,7 @@ from autograd_probe.report import Report
 
 _ROOMY = 7  # with more columns, headings stand upright and `applied` is only its mark
 _DECADES = 4  # of gradient norm, from the hottest cell to a cold one
-_MOST_COSINES = 40
+_MOST_COSINES = 16
 
 
 def loss_chooser(table: Table) -> Markup:

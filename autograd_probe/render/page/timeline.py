@@ -1,6 +1,6 @@
 """The iterations on the page. A bracket spans from a save, or from the backward that freed it, to its failed use."""
 
-from autograd_probe.render.locations import location
+from autograd_probe.render.locations import brief_location
 from autograd_probe.render.page.markup import Markup, tag
 from autograd_probe.render.summary import iteration_title, moment_subject
 from autograd_probe.report import Iteration, Moment
@@ -41,7 +41,11 @@ def _iteration(iteration: Iteration, is_open: bool) -> Markup:
 
 
 def _moment(moment: Moment, span: str) -> Markup:
-    place = tag("td", location(moment.site), title=moment.site.source.strip(), class_="place") if moment.site else None
+    place = (
+        tag("td", brief_location(moment.site), title=moment.site.source.strip(), class_="place")
+        if moment.site
+        else None
+    )
     return tag(
         "tr",
         place or tag("td"),

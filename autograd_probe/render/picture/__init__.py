@@ -18,7 +18,7 @@ FEWEST_MODULES = 8  # after a layout has failed
 def report_picture(report: Report, kind: str, *, loss: str | None = None, depth: int | None = None) -> bytes:
     """The flow graph as `svg`, `png` or `dot`, beside the first error's picture if there is one."""
     table = flow_table(report, loss, depth)
-    error = next((finding for finding in report.findings if finding.path), None)
+    error = next((finding for finding in report.findings if finding.path or finding.severity == "error"), None)
 
     def source(most: int) -> str:
         diagram = flow_diagram(report, table, depth, most) if report.losses else None
@@ -32,7 +32,7 @@ def flow_svg(report: Report, table: Table, depth: int | None) -> str:
 
 
 def error_svg(finding: Finding) -> str:
-    return _inline(lay_out(dot_source(None, finding), "svg"))
+    return _inline(lay_out(dot_source(None, finding, framed=False), "svg"))
 
 
 def _drawn(source: Callable[[int], str], kind: str, depth: int | None) -> bytes:

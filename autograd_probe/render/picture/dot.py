@@ -11,25 +11,27 @@ from autograd_probe.render.picture.legend import legend
 from autograd_probe.report import Finding
 
 
-def dot_source(diagram: Diagram | None, error: Finding | None, remark: str = "") -> str:
+def dot_source(diagram: Diagram | None, error: Finding | None, remark: str = "", *, framed: bool = True) -> str:
+    """`framed` puts the error's verdict above its picture."""
     wide = diagram is not None and is_wide(diagram)
     graph = Digraph("autograd_probe")
     graph.attr(rankdir="LR" if wide else "TB", nodesep="0.12" if wide else "0.3", ranksep="1.2" if wide else "0.4")
     graph.attr(bgcolor=PAPER, fontname=SANS, pad="0.2", labelloc="b")
     graph.attr("node", shape="box", fontname=SANS, margin="0.1,0.05", height="0.3")
     graph.attr("edge", fontname=SANS, arrowsize="0.75", tailport="e" if wide else "_")
-    if diagram and error:
+    if error and framed:
         with graph.subgraph(name="cluster_error") as sheet:
             heading = text(f"{error.severity}[{error.code}]", colour=ALARM, size=13, bold=True)
             _frame(sheet, table([[cell(heading)], [cell(text(error.message, columns=64))]]))
             draw_error(sheet, error)
+    elif error:
+        draw_error(graph, error)
+    if diagram and error:
         with graph.subgraph(name="cluster_flow") as sheet:
             _frame(sheet, text("Which loss trains what", size=13, bold=True))
             draw_flow(sheet, diagram, wide)
     elif diagram:
         draw_flow(graph, diagram, wide)
-    elif error:
-        draw_error(graph, error)
     if diagram:
         graph.attr(label=label(legend(diagram)))
     if remark:

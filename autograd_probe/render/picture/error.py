@@ -2,7 +2,7 @@
 
 from graphviz import Digraph
 
-from autograd_probe.render.locations import brief_location
+from autograd_probe.render.locations import brief_location, only_file
 from autograd_probe.render.palette import ALARM, FAINT, INK, PAPER, SHADE
 from autograd_probe.render.picture.labels import MONO, cell, label, table, text
 from autograd_probe.render.strings import shorten
@@ -28,14 +28,13 @@ _DEEDS = {"write": "changed it", "backward": "freed it"}
 
 
 def draw_error(graph: Digraph, finding: Finding) -> None:
-    nodes = finding.path
+    nodes = path = finding.path or _from_sites(finding)
     if len(nodes) > _MOST_NODES:  # the ends matter: the loss, and the failure
         nodes = nodes[: _MOST_NODES // 2] + nodes[-_MOST_NODES // 2 :]
-        graph.node("left_out", label(text(f"{len(finding.path) - len(nodes):,} more, not drawn")), **_LOOKS["skipped"])
+        graph.node("left_out", label(text(f"{len(path) - len(nodes):,} more, not drawn")), **_LOOKS["skipped"])
     names = {node.id: f"stop{index}" for index, node in enumerate(nodes)}
     kinds = {node.id: node.kind for node in nodes}
-    files = {node.site.file for node in nodes if node.site}
-    home = files.pop() if len(files) == 1 else ""
+    home = only_file(node.site for node in nodes)
     for node in nodes:
         graph.node(names[node.id], label(_card(node, home)), **_LOOKS.get(node.kind, _PLAIN))
         for target in [target for target in dict.fromkeys(node.next) if target in names][:_MOST_ARROWS]:
@@ -48,15 +47,24 @@ def draw_error(graph: Digraph, finding: Finding) -> None:
                 graph.edge(names[node.id], names[target], color=colour, penwidth="1.5", **broken)
 
 
+def _from_sites(finding: Finding) -> list[PathNode]:
+    """For an error that has no way through a graph: its lines, in the order in which they ran."""
+    return [
+        PathNode(index, "operation", site.role, site.label, site, [index + 1])
+        for index, site in enumerate(finding.sites)
+    ]
+
+
 def _card(node: PathNode, home: str) -> str:
     if node.kind == "skipped":
         return table([[cell(text(node.label, colour=FAINT, size=10))]])
-    rows = [[cell(text(node.label, size=13, bold=True, columns=32))]]
+    title = node.label.strip("`")
+    rows = [[cell(text(title, size=13, bold=True, columns=32))]]
     if node.detail not in ("", _DEEDS.get(node.kind)):
         rows.append([cell(text(node.detail, colour=INK if node.kind in ("loss", "operation") else ALARM, columns=48))])
     if site := node.site:
         place = brief_location(site, home) + (f", in {site.module}" if site.module else "")
         rows.append([cell(text(place, colour=FAINT, size=9, columns=52))])
-        if (source := split_source(site)[1]) not in ("", node.label):
+        if (source := split_source(site)[1]) not in ("", title):
             rows.append([cell(text(shorten(source, 48), size=9, face=MONO, columns=48))])
     return table(rows)

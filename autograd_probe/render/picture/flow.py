@@ -59,7 +59,7 @@ def draw_flow(graph: Digraph, diagram: Diagram, wide: bool) -> None:
     if loose := _loose(diagram):  # Graphviz would put them among the losses
         deepest = max((end for end in level if end not in loose), key=level.__getitem__)
         for part in loose:
-            graph.edge(ids[deepest], ids[part], style="invis")
+            graph.edge(ids[deepest], ids[part], style="invis", minlen="2" if linked else "1")
     for index, (name, boxes) in enumerate(linked.items()):
         applied = {ids[part]: _applied(part, name, diagram) for part in boxes}
         _draw_optimizer(graph, f"optimizer{index}", name, diagram.optimizer_types.get(name, ""), applied)
