@@ -16,7 +16,7 @@ from autograd_probe.capture.names import family, parameters_of
 from autograd_probe.capture.records import Op, next_serial
 from autograd_probe.capture.tensors import tensors_within
 from autograd_probe.capture.writes import spoiler
-from autograd_probe.source.lines import Stack
+from autograd_probe.source.lines import Line, Origin, Stack
 from autograd_probe.source.syntax import expression_at
 
 if TYPE_CHECKING:
@@ -27,20 +27,34 @@ Caller = tuple[Stack, events.Operation | None]  # a backward, and the checkpoint
 
 @dataclass(eq=False)
 class Model:
+    """Follows DDP's reducer. A synchronising forward arms it, and it averages once every gradient has arrived."""
+
     record: events.Module
-    synchronises: bool = False  # its latest forward did
-    used: bool = False  # ...and a backward has followed
+    awaits: int = 0  # so many parameters' gradients
+    is_armed: bool = False
+    is_running: bool = False
+    unarmed: tuple[str, Stack | None] = ("", None)  # why, as in events.DdpBackward
+    verdict: events.DdpBackward | None = None  # on the latest backward
     outputs: list[tuple[str, events.Operation | None, int]] = field(default_factory=list)  # with what fed each
-    backwards: dict[events.Parameter, list[Caller]] = field(default_factory=dict)  # since that forward
-    latest: Stack | None = None
+    backwards: dict[events.Parameter, list[Caller]] = field(default_factory=dict)  # since the latest forward
+    latest: Stack | None = None  # of those
     buffers: list[int] = field(default_factory=list)
     serial: int = 0
+
+    def settle(self) -> None:
+        """Between backwards."""
+        if self.is_armed and self.backwards and len(self.backwards) >= self.awaits:
+            self.is_armed, self.unarmed = False, ("repeated", self.latest)
+
+    def holds(self, module: events.Module | None) -> bool:
+        while module is not None and module is not self.record:
+            module = module.parent
+        return module is not None
 
 
 class Distributed(Part):
     def setup(self) -> None:
         self.models: dict[events.Module, Model] = {}
-        self.by_hand = False  # the program reduces gradients itself
 
     def introduce(self, record: events.Module) -> Model:
         return self.models.setdefault(record, Model(record))
@@ -49,24 +63,31 @@ class Distributed(Part):
         module = parameter.module
         while module is not None and module not in self.models:
             module = module.parent
-        return module and self.models[module]
+        return self.models[module] if module else None
 
     @guarded
     def enter(self, module: nn.Module, record: events.Module) -> None:
         model = self.introduce(record)
+        model.settle()
+        model.is_running = True
         model.buffers, model.serial = list(map(internals.safe_version_of, _buffers(module))), next_serial()
 
     def leave(
         self, module: Any, record: events.Module, stack: Stack, result: object, error: BaseException | None
     ) -> None:
-        model = self.models[record]
+        model = self.introduce(record)
+        model.is_running = False
         if error is not None:
             if "Expected to have finished reduction" in str(error):
                 self.recorder.explain(error, self._unused(model, module, stack))
             return
         self._log_broadcast(model, module, stack)
         if torch.is_grad_enabled():
-            model.synchronises, model.used = bool(module.require_backward_grad_sync), False
+            if module.require_backward_grad_sync:
+                searches = module.find_unused_parameters or module.static_graph
+                model.is_armed, model.awaits = True, 1 if searches else model.awaits or len(_trainable(module))
+            else:
+                model.unarmed = "no-sync", stack
             model.backwards, model.latest = {}, None
             traces = [(path, self.tensors.trace(tensor)) for path, tensor in tensors_within(result)]
             model.outputs = [(_name(stack, path), op.described(), op.fed) for path, op in traces if isinstance(op, Op)]
@@ -85,33 +106,39 @@ class Distributed(Part):
     def note_backward(self, run: Run) -> None:
         if not self.models or not run.accumulates or not run.plan:
             return
-        outer = run.outer and run.outer.graph
-        node = outer.index.get(internals.running_node()) if outer else None
-        op = outer.ops[node] if outer and node is not None else None
+        runs = [run]
+        while (caller := runs[-1].outer) is not None and caller.mark is not None:
+            runs.append(caller)
+        assert runs[-1].mark
+        serial = runs[-1].mark.event.serial
+        checkpoint = _running_operation(run.outer)
         for leaf, shares in zip(run.leaves, run.plan.groups, strict=True):
             if shares and leaf.record and (model := self._model_of(leaf.record)):
-                callers = model.backwards.setdefault(leaf.record, [])
-                callers[2:] = [(run.stack, op and op.described())]
-                model.used, model.latest = True, run.stack
+                if model.verdict is None or model.verdict.serial != serial:
+                    model.settle()
+                    model.verdict = events.DdpBackward(model.record, serial, *_obstacle(model, runs))
+                    self.recorder.emit(model.verdict)
+                model.backwards.setdefault(leaf.record, [])[2:] = [(run.stack, checkpoint)]
+                model.latest = runs[-1].stack
 
     def by_synchrony(self, records: list[events.Parameter]) -> list[tuple[bool | None, list[events.Parameter]]]:
-        if not self.models or self.by_hand:
+        if not self.models:
             return [(None, records)]
         groups: dict[bool | None, list[events.Parameter]] = {}
         for record in records:
             model = self._model_of(record)
-            groups.setdefault(model and model.synchronises, []).append(record)
+            groups.setdefault(not model.verdict.obstacle if model and model.verdict else None, []).append(record)
         return list(groups.items())
 
     def note_step(self) -> None:
         for model in self.models.values():
-            model.synchronises &= not model.used
+            model.settle()
+            if model.backwards:  # the next forward may go unseen, and must not inherit this one's fault
+                model.unarmed = "", None
 
     def _unused(self, model: Model, module: nn.Module, stack: Stack) -> events.DdpUnused:
-        leaves = [self.tensors.leaf(tensor) for _, tensor in parameters_of(module) if tensor.requires_grad]
-        missing = (
-            [leaf for leaf in leaves if leaf.record and leaf.record not in model.backwards] if model.outputs else []
-        )
+        leaves = map(self.tensors.leaf, _trainable(module) if model.latest else ())
+        missing = [leaf for leaf in leaves if leaf.record and leaf.record not in model.backwards]
         mask = sum(leaf.fed for leaf in dict.fromkeys(missing))
         outputs = [(name, operation) for name, operation, fed in model.outputs if fed & mask]
         return events.DdpUnused(stack, model.record, self.recorder.names.parameters_in(mask), outputs, model.latest)
@@ -121,6 +148,50 @@ class Distributed(Part):
             if twice := {record: callers for record, callers in model.backwards.items() if len(callers) > 1}:
                 return events.DdpMarkedTwice(stack, model.record, list(twice), next(iter(twice.values()))[:2])
         return None
+
+
+def _obstacle(model: Model, runs: list[Run]) -> tuple[str, Stack | None]:
+    """Why DDP won't average this backward, given with those that it is nested in."""
+    if model.is_armed or model.is_running:  # Lightning arms the reducer itself, for a backward inside the forward
+        return "", None
+    graphs = [run.graph for run in reversed(runs) if run.graph]
+    ops = [(op.stack, op.module) for graph in graphs for op in graph.ops if op and op.stack]
+    if any(map(_passes_wrapper, {stack for stack, _ in ops})):
+        return model.unarmed
+    if inside := next((stack for stack, module in ops if model.holds(module)), None):
+        return "bypassed", _outermost_module_call(inside)
+    is_all_seen = len(ops) == sum(len(graph.nodes) - len(graph.accumulators) for graph in graphs)
+    return ("bypassed", None) if is_all_seen and not model.unarmed[0] else model.unarmed
+
+
+def _passes_wrapper(stack: Stack) -> bool:
+    """It does also after `model.forward(x)`, which synchronises although it is no call of a module."""
+    return any(_is_in(line, "/nn/parallel/distributed.py") for line in stack)
+
+
+def _outermost_module_call(stack: Stack) -> Stack | None:
+    found = None
+    while stack.caller is not None:
+        if _is_in(stack.line, "/nn/modules/module.py"):
+            found = stack.caller
+        stack = stack.caller
+    return found
+
+
+def _is_in(line: Line, torch_file: str) -> bool:
+    return line.origin is Origin.TORCH and line.file.replace("\\", "/").endswith(torch_file)
+
+
+def _running_operation(run: Run | None) -> events.Operation | None:
+    """The reentrant checkpoint whose node has started a backward of its own."""
+    graph = run.graph if run else None
+    node = graph.index.get(internals.running_node()) if graph else None
+    op = graph.ops[node] if graph and node is not None else None
+    return op.described() if op else None
+
+
+def _trainable(module: nn.Module) -> list[Tensor]:
+    return list({id(tensor): tensor for _, tensor in parameters_of(module) if tensor.requires_grad}.values())
 
 
 def _buffers(module: nn.Module) -> list[Tensor]:

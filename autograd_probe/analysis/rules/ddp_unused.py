@@ -17,11 +17,9 @@ class DdpUnused(Rule):
         if not failure.parameters:
             finding.message = "some parameters got no gradient in an iteration that the probe did not see"
             finding.help = ["widen the block to include the previous iteration, to see which"]
-        elif failure.backward is None:
-            finding.message = f"no backward followed the last forward of {failure.model.name} on this rank"
-            finding.help = ["run forwards that no backward follows under torch.no_grad()"]
         elif failure.outputs:
-            finding.message = f"{outputs} was left out of the loss, so DDP still waits for the gradients of {part}"
+            verb = "was" if len(failure.outputs) == 1 else "were"
+            finding.message = f"{outputs} {verb} left out of the loss, so DDP still waits for the gradients of {part}"
             finding.help = [
                 f"add a term for {outputs} to the loss, even with weight 0, or freeze {part} before wrapping",
                 search,
