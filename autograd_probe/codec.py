@@ -31,6 +31,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if kind in _NOUNS:
         if kind is float and type(value) is int and abs(value) < 1e308:
             return float(value)
+        if kind is int and type(value) is float and value.is_integer():  # some tools write every number as 1.0
+            return int(value)
         _require(type(value) is kind and (kind is not float or math.isfinite(value)), where, _NOUNS[kind])
         return value
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)

@@ -30,10 +30,13 @@ def _parse(content: bytes) -> Report:
     if len(content) > LARGEST_FILE:
         raise ValueError(f"larger than the limit of {LARGEST_FILE // 2**20} MiB")
     data = _json(content)
-    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+    if not isinstance(data, dict) or "format" not in data:
         raise ValueError("not an autograd_probe report: it has no format number")
-    if data["format"] > FORMAT:
-        raise ValueError(f"format {data['format']} is newer than this release reads ({FORMAT}); upgrade autograd_probe")
+    version = data["format"]
+    if type(version) not in (int, float) or version % 1 or version < 1:
+        raise ValueError("not an autograd_probe report: its format is not a whole number from 1 up")
+    if version > FORMAT:
+        raise ValueError(f"format {version} is newer than this release reads ({FORMAT}); upgrade autograd_probe")
     if "findings" not in data:
         raise ValueError("not an autograd_probe report: it has no findings")
     report = decode(Report, data)

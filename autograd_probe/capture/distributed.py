@@ -16,7 +16,7 @@ from autograd_probe.capture.names import family, parameters_of
 from autograd_probe.capture.records import Op, next_serial
 from autograd_probe.capture.tensors import tensors_within
 from autograd_probe.capture.writes import spoiler
-from autograd_probe.source.lines import Line, Origin, Stack
+from autograd_probe.source.lines import Origin, Stack
 from autograd_probe.source.syntax import expression_at
 
 if TYPE_CHECKING:
@@ -166,20 +166,17 @@ def _obstacle(model: Model, runs: list[Run]) -> tuple[str, Stack | None]:
 
 def _passes_wrapper(stack: Stack) -> bool:
     """It does also after `model.forward(x)`, which synchronises although it is no call of a module."""
-    return any(_is_in(line, "/nn/parallel/distributed.py") for line in stack)
+    files = (line.file.replace("\\", "/") for line in stack if line.origin is Origin.TORCH)
+    return any(file.endswith("/nn/parallel/distributed.py") for file in files)
 
 
 def _outermost_module_call(stack: Stack) -> Stack | None:
     found = None
     while stack.caller is not None:
-        if _is_in(stack.line, "/nn/modules/module.py"):
+        if stack.line.function == "forward":
             found = stack.caller
         stack = stack.caller
     return found
-
-
-def _is_in(line: Line, torch_file: str) -> bool:
-    return line.origin is Origin.TORCH and line.file.replace("\\", "/").endswith(torch_file)
 
 
 def _running_operation(run: Run | None) -> events.Operation | None:

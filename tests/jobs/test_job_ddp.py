@@ -62,7 +62,7 @@ def test_ranks_that_stay_in_step_get_no_warning(ranks, name):
     [
         ("only_no_sync", "forward", "# forward under no_sync", "no_sync()"),
         ("through_module", "forward", "# past the wrapper", "model.module"),
-        ("second_backward_after_the_average", "first", "# is averaged", "one backward"),
+        ("second_backward_after_the_average", "first", "# is averaged", "a second backward"),
     ],
 )
 def test_ranks_that_drift_apart_are_told_why(ranks, name, role, mark, reason):

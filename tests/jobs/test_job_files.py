@@ -55,6 +55,10 @@ def test_a_report_that_passed_through_an_editor_opens_alike(tmp_path, encoding):
     assert report == load(FORMAT_1) and str(report) == str(load(FORMAT_1))
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    assert str(opened(tmp_path, json.dumps(json.loads(SAVED, parse_int=float)).encode())) == str(load(FORMAT_1))
+
+
 def test_unknown_keys_are_ignored(tmp_path):
     data = json.loads(SAVED)
     for entry in (data, data["findings"][0], data["findings"][0]["sites"][0], data["losses"][0]):
@@ -73,6 +77,7 @@ def test_unknown_keys_are_ignored(tmp_path):
         (b"\x89PNG\r\n\x1a\n", "not JSON"),
         (b"[1, 2]", "not an autograd_probe report"),
         (b'{"learning_rate": 0.1}', "not an autograd_probe report"),
+        (b'{"format": "pt", "findings": []}', "not an autograd_probe report"),
         (b'{"format": 1}', "not an autograd_probe report"),
         (b'{"format": 2, "verdicts": []}', "format 2 is newer"),
         (b"[" * 200_000, "nested too deeply"),

@@ -12,7 +12,7 @@ def results_of(folder, *flags):
     shutil.copy(PROGRAMS / "users_tests.py", folder / "test_mine.py")
     done = run(sys.executable, "-m", "pytest", "--strict-markers", "--junitxml=out.xml", *flags, folder=folder)
     cases = list(ElementTree.parse(folder / "out.xml").iter("testcase"))
-    assert len(cases) == 12 and done.returncode == 1, done.stdout
+    assert len(cases) == 13 and done.returncode == 1, done.stdout
     failures = {case.get("name"): end.text for case in cases for end in case if end.tag in ("failure", "error")}
     return failures, done.stdout
 

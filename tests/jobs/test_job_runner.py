@@ -206,6 +206,14 @@ def test_a_thread_that_outlives_the_script_is_recorded(tmp_path):
     assert codes(load(tmp_path / "out.json")) == ["stale-gradient"]
 
 
+def test_a_launcher_that_trains_nothing_itself_is_told_where_the_probe_goes(tmp_path):
+    write(tmp_path / "launch.py", "import torch.multiprocessing")
+    done = run(*PROBE, "run", "-o", "out.html", "launch.py", folder=tmp_path)
+    hint, closing = done.stderr.splitlines()
+    assert done.returncode == 0 and "nothing was recorded" in hint and "with probe():" in hint
+    assert closing.endswith(f"-m webbrowser {(tmp_path / 'out.html').as_uri()}")
+
+
 def test_an_earlier_report_does_not_survive_a_run_that_fails_early(tmp_path):
     write(tmp_path / "train.py", "import no_such_package")
     write(tmp_path / "out.json", "from yesterday")

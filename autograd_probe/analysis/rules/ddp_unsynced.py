@@ -21,7 +21,7 @@ _EXPLANATIONS = {
         "call {model}(...) itself, and move into its forward what the loss needs from the other methods",
     ),
     "repeated": (
-        "it averages one backward for each forward, and a second followed",
+        "a second backward followed one forward",
         "first",
         "was averaged",
         "add the losses up and call backward() once, or call {model} again before the second backward",

@@ -5,6 +5,8 @@ import unittest
 import pytest
 import torch
 
+from autograd_probe import probe
+
 
 def train(clears):
     model = torch.nn.Linear(3, 1)
@@ -74,6 +76,13 @@ def test_fixture(autograd_probe):
     model = train(clears=True)
     assert autograd_probe.report.reaches("loss", model)
     assert [loss.name for loss in autograd_probe.report.losses if loss.norms] == ["loss"]
+
+
+@pytest.mark.autograd_probe(strict=False)
+def test_with_a_probe_of_its_own():
+    with probe(log=None) as p:
+        train(clears=False)
+    assert [finding.code for finding in p.report.findings] == ["stale-gradient"]
 
 
 class Classic(unittest.TestCase):
