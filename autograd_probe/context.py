@@ -77,7 +77,7 @@ class probe:
         self._depth -= 1
         if self._depth:
             return
-        findings = self._recording.stop()
+        findings = self._recording.stop(error)
         warnings = [finding for finding in findings if finding.severity == "warning"]
         if self._strict and warnings and (error is None or (isinstance(error, SystemExit) and not error.code)):
             raise AssertionError("the probe is strict, and found:\n\n" + "\n\n".join(map(finding_text, warnings)))

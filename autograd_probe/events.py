@@ -56,6 +56,7 @@ class Optimizer:
     parameters: list[Parameter] = field(default_factory=list)
     built: Change | None = None  # None if that was before the block
     spelled: str = ""
+    is_inner: bool = False  # it steps only inside another optimizer's step
 
 
 @dataclass(eq=False)
@@ -164,6 +165,8 @@ class Flow:
 class Reading:
     """The gradients as they stood after one backward. Values computed from them point here."""
 
+    stack: Stack | None = None
+
 
 # Events
 
@@ -195,6 +198,21 @@ class Deposited:
     share: Share
     parameters: Sequence[Parameter]
     synced: bool | None = None  # whether DistributedDataParallel averages it; None without DDP
+
+
+@dataclass(eq=False)
+class DdpBackward:
+    """A backward is about to reach a DistributedDataParallel model."""
+
+    model: Module
+    serial: int  # of the outermost backward
+    obstacle: str  # why DDP won't average it: no-sync, bypassed or repeated; empty if it will, or if that is unknown
+    cause: Stack | None  # the forward under no_sync, the call past the wrapper, or the earlier backward
+
+
+@dataclass(eq=False)
+class ReducedByHand:
+    """The program itself passed gradients to a collective."""
 
 
 @dataclass(eq=False)
@@ -303,7 +321,12 @@ class GraphsRetained:
     created: Stack
     holder: Line | None
     container: str
-    sums: bool = False  # the holder is a running sum, not a container
+    is_certain: bool  # they have been freed, so no backward can have a use for them
+
+
+@dataclass(eq=False)
+class GraphsUsed:
+    """A backward has had a use for the graphs that were said to be retained."""
 
 
 @dataclass(eq=False)
@@ -360,6 +383,7 @@ class Fault:
 @dataclass(eq=False)
 class Failure:
     stack: Stack
+    interrupted: Backward | None = field(default=None, kw_only=True)
 
 
 @dataclass(eq=False)

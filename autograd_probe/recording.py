@@ -11,7 +11,7 @@ import sys
 import autograd_probe
 from autograd_probe import events
 from autograd_probe.analysis.session import Session
-from autograd_probe.capture import patches, subjects
+from autograd_probe.capture import patches, sites, subjects
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.output import Output, launched_rank
 from autograd_probe.render.text import finding_text
@@ -62,7 +62,7 @@ class Recording:
             recorder.detach(self)
             raise
 
-    def stop(self) -> list[Finding]:
+    def stop(self, error: BaseException | None) -> list[Finding]:
         recorder = self.recorder()
         try:
             recorder.detach(self)
@@ -71,6 +71,8 @@ class Recording:
             raise
         finally:
             self._is_open, self.cached = False, None
+        if error is not None:
+            sites.hide_detours(error)
         return self._conclude() if os.getpid() == self._process else []
 
     def _conclude(self) -> list[Finding]:

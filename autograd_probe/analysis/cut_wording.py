@@ -31,6 +31,10 @@ def cause(cut: events.Cut) -> str:
             return next((kind for kind, names in kinds.items() if operation in names), operation_name(cut.operation))
         case "grad":
             return "autograd.grad() without create_graph=True"
+        case "gradient":
+            return "backward() without create_graph=True"
+        case "grad-mode" if _is_sampling(cut):
+            return "sample()"
         case "function":
             return "a reentrant checkpoint" if _is_checkpoint(cut) else "a custom Function"
         case "frozen":
@@ -52,17 +56,22 @@ def described_site(cut: events.Cut) -> Site | None:
         "discrete": f"has no gradient, and ends the path{behind}",
         "copy": f"makes copies that are cut off{behind}",
     }
-    return cut_site(cut, labels.get(cut.kind, f"keeps the value and drops the history{behind}"))
+    labels["gradient"] = "left plain values in .grad"
+    return cut_site(
+        cut, labels.get("discrete" if _is_sampling(cut) else cut.kind, f"keeps the value and drops the history{behind}")
+    )
 
 
 def repair(cut: events.Cut) -> str:
     line = cut.stack.levels[-1] if cut.stack and cut.stack.levels else None
     operation = cut.operation.strip("_")
     match cut.kind:
+        case "detach" if cut.stack and cut.stack.passes("/nn/modules/module.py", "state_dict"):
+            return "state_dict() detaches: use parameters() or named_parameters()"
         case "detach" | "data":
             return with_code("keep the history", line and rewrites.without_cut(line)) if line else "remove it"
         case "number" if operation == "float" and line and rewrites.gathers(line):
-            return with_code("join the tensors without copying", rewrites.with_call_replaced(line, "torch.stack({})"))
+            return with_code("join the tensors without copying", rewrites.stacked(line))
         case "number":
             return with_code(
                 "keep it a tensor, and take the number only for logging", line and rewrites.without_cut(line)
@@ -70,7 +79,7 @@ def repair(cut: events.Cut) -> str:
         case "numpy":
             return "compute this with torch functions on the tensor itself, without detach() or numpy()"
         case "rewrap" if cut.from_many:
-            code = line and rewrites.with_call_replaced(line, "torch.stack({})")
+            code = line and rewrites.stacked(line)
             return with_code("join the tensors without copying", code)
         case "rewrap":
             return with_code("use the computed tensor as it is", line and rewrites.with_call_replaced(line, "{}"))
@@ -89,6 +98,10 @@ def repair(cut: events.Cut) -> str:
         case "grad":
             code = line and rewrites.with_keyword(line, "create_graph", "True")
             return with_code("make the gradient itself differentiable", code)
+        case "gradient":
+            return "take the gradient with torch.autograd.grad(..., create_graph=True), not from .grad"
+        case "grad-mode" if _is_sampling(cut):
+            return "draw with rsample(), or train on log_prob() of the sample"
         case "function" if _is_checkpoint(cut):
             code = line and rewrites.with_keyword(line, "use_reentrant", "False")
             return with_code("use the non-reentrant checkpoint, which sees the parameters inside", code)
@@ -98,11 +111,18 @@ def repair(cut: events.Cut) -> str:
             return f"leave the part of {summary(cut.sources)} that is to be trained with requires_grad=True"
         case "constant":
             return "skip backward() in this case, or return a zero with a history, such as prediction.sum() * 0"
+    if cut.at and cut.at.user and (code := rewrites.in_place(cut.at.user)):
+        if any(code.startswith(f"{parameter.name} ") for parameter in cut.sources):
+            return with_code("update it in place, so that it stays the same leaf", code)
     if cut.stack is None:
         return "gradients were off before the block; widen the block to see where, or call torch.set_grad_enabled(True)"
     return (
         f"run {where(cut.at, cut.stack)} with gradients on: move it out of this context, or switch them on again first"
     )
+
+
+def _is_sampling(cut: events.Cut) -> bool:
+    return cut.stack is not None and cut.stack.passes("/torch/distributions/", "sample")
 
 
 def _is_checkpoint(cut: events.Cut) -> bool:

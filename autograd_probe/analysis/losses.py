@@ -27,8 +27,13 @@ class Entry:
     obstacle: str = ""
 
 
+class Terms(NamedTuple):
+    finest: tuple[Entry, ...]
+    sums: tuple[Entry, ...]  # those that they were parts of, in this backward
+
+
 class Fact(NamedTuple):
-    entries: tuple[Entry, ...]  # the finest terms
+    terms: Terms
     state: str
     by: events.Optimizer | None = None  # None with `applied` means by hand
     stack: Stack | None = None
@@ -50,7 +55,7 @@ class Losses:
         self.any_backward = False
         self._grad_calls: dict[Stack, events.Backward] = {}  # losses only if the block has no backward()
         self._entered: weakref.WeakSet[events.Flow] = weakref.WeakSet()
-        self._of_share: weakref.WeakKeyDictionary[events.Share, tuple[Entry, ...]] = weakref.WeakKeyDictionary()
+        self._of_share: weakref.WeakKeyDictionary[events.Share, Terms] = weakref.WeakKeyDictionary()
         self._measured: weakref.WeakKeyDictionary[events.Flow, events.Measured] = weakref.WeakKeyDictionary()
 
     def entry(self, term: events.Term) -> Entry:
@@ -71,7 +76,7 @@ class Losses:
         """Equal for blocks that give the same table, and much cheaper than it."""
         return frozenset(
             (
-                tuple((e.name, e.stack) for e in fact.entries),
+                tuple((e.name, e.stack) for e in fact.terms.finest),
                 fact.state,
                 fact.by and fact.by.name,
                 fact.stack,
@@ -81,9 +86,13 @@ class Losses:
             for fact, parameters in self.current_facts()
         ), any(entry.norms or entry.obstacle for entry in self.entries.values())
 
-    def _entries(self, share: events.Share) -> tuple[Entry, ...]:
+    def _terms(self, share: events.Share) -> Terms:
         if share not in self._of_share:
-            self._of_share[share] = tuple(map(self.entry, share.terms))
+            sums: dict[events.Term, None] = {}
+            for term in share.terms:
+                while term.parent is not None and term.parent not in sums:
+                    sums[term := term.parent] = None
+            self._of_share[share] = Terms(tuple(map(self.entry, share.terms)), tuple(map(self.entry, sums)))
         return self._of_share[share]
 
     def _note(self, fact: Fact, parameters: Iterable[events.Parameter]) -> None:
@@ -111,7 +120,7 @@ class Losses:
                 self.cuts.setdefault(key, share.cut)
             if share.state not in ARRIVING:
                 at = stack if share.state == "excluded" else None
-                self._note(Fact(self._entries(share), share.state, stack=at, cut=key), share.parameters)
+                self._note(Fact(self._terms(share), share.state, stack=at, cut=key), share.parameters)
         for link in flow.links:
             _, entries = self.links.setdefault((link.source, link.target, link.cut and link.cut.stack), (link, {}))
             entries.update(dict.fromkeys(map(self.entry, link.terms)))
@@ -125,7 +134,7 @@ class Losses:
         for share in event.flow.shares:
             if share.state in ARRIVING:
                 self._note(
-                    Fact(self._entries(share), state if share.state == "reached" else share.state), share.parameters
+                    Fact(self._terms(share), state if share.state == "reached" else share.state), share.parameters
                 )
 
     def on_used(self, event: Used) -> None:
@@ -134,14 +143,14 @@ class Losses:
 
     def on_deposited(self, event: events.Deposited) -> None:
         if event.share.state != "reached":
-            self._note(Fact(self._entries(event.share), event.share.state), event.parameters)
+            self._note(Fact(self._terms(event.share), event.share.state), event.parameters)
 
     def on_applied(self, event: Applied) -> None:
         step = event.step if isinstance(event.step, events.Step) else None
         by, state = step and step.optimizer, "skipped" if step and step.skipped else "applied"
         for deposit in event.deposits:
             if deposit.share.state != "weight-0":
-                entries = self._entries(deposit.share)
+                entries = self._terms(deposit.share)
                 self._note(Fact(entries, state, by, doubtful=deposit.share.state != "reached"), event.parameters)
                 if deposit.source is not None:  # the model's own copy of master weights
                     self._note(Fact(entries, f"{state} elsewhere", by), [deposit.source])
@@ -153,7 +162,7 @@ class Losses:
             if deposit.share.state == "reached":
                 stack = event.clearing and event.clearing.stack
                 self._note(
-                    Fact(self._entries(deposit.share), "cleared" if stack else "reached", stack=stack), event.parameters
+                    Fact(self._terms(deposit.share), "cleared" if stack else "reached", stack=stack), event.parameters
                 )
 
     def on_measured(self, event: events.Measured) -> None:
@@ -177,5 +186,5 @@ class Losses:
         found: list[tuple[Fact, Sequence[events.Parameter]]] = [(fact, list(ps)) for fact, ps in self.facts.items()]
         for held, parameters in self.ledger.groups(self.ledger.held).items():
             waiting = [d.share for d in held.deposits if d.step is None and d.share.state == "reached"]
-            found += [(Fact(self._entries(share), "waiting"), parameters) for share in waiting]
+            found += [(Fact(self._terms(share), "waiting"), parameters) for share in waiting]
         return found

@@ -40,6 +40,10 @@ def detach_carried(reuse: events.Reuse) -> str:
     if reuse.several and name.isidentifier():
         code = f"{name} = tuple(part.detach() for part in {name})"
         return with_code(f"{prose} after {where(reuse.earlier.stack)}", code)
+    if (container := name.partition("[")[0]) != name and name.endswith("]") and name[-2].isdigit():
+        return f"{container} keeps tensors from before the last backward: empty it after each, or store them detached"
+    if reuse.maker and reuse.link and reuse.maker.stack is reuse.link.stack and reuse.maker.name.strip("_") == "add":
+        return f"{name} still includes the losses from before the last backward: start it again from 0 after each"
     if found := detached_at(reuse.link and reuse.link.stack, reuse):
         return with_code(f"{prose} on line {found[0]}", found[1])
     return f"{prose} where it is stored, or compute it again for each backward"

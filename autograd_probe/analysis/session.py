@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from autograd_probe import events
 from autograd_probe.analysis import rules, wording
@@ -17,6 +17,8 @@ from autograd_probe.analysis.losses import Losses
 from autograd_probe.analysis.tables import BY_HAND, Tables
 from autograd_probe.analysis.timeline import Timeline
 from autograd_probe.report import Finding, Report, Update
+
+AnyRule = TypeVar("AnyRule", bound=rules.Rule)
 
 MOST_FINDINGS = 20  # of one code
 _SEVERITIES = ("error", "warning", "note")
@@ -66,8 +68,8 @@ class Session:
 
     def explain(self, failure: events.Failure) -> Finding | None:
         self.has_failed = True
-        if backward := getattr(failure, "backward", None):
-            if isinstance(backward, events.Backward) and (backward.accumulates or not self.losses.any_backward):
+        if backward := failure.interrupted:
+            if backward.accumulates or not self.losses.any_backward:
                 self.losses.note_paths(backward, "reached")
         name = _handler_name(type(failure)).replace("on_", "explain_", 1)
         finding: Finding = next(getattr(rule, name) for rule in self.rules.values() if hasattr(rule, name))(failure)
@@ -99,6 +101,9 @@ class Session:
             return True
         lists = [names for names in (finding.parameters, finding.losses) if names and self.ignore]
         return any(all(self._matches(finding.code, name) for name in names) for names in lists)
+
+    def rule(self, kind: type[AnyRule]) -> AnyRule:
+        return cast(AnyRule, self.rules[kind])
 
     def stepped_since(self, optimizer: events.Optimizer | None, serial: int) -> bool:
         """With None, whether any has."""
@@ -145,7 +150,7 @@ class Session:
         for module in result.modules if memory else ():
             module.saved_tensors, module.saved_bytes = memory.get(module.name, (0, 0))
         updates: dict[str, Update] = {}
-        for optimizer in (*self.optimizers, None):
+        for optimizer in (*(o for o in self.optimizers if not o.is_inner or o in self.clock.steps), None):
             name = name_of(optimizer) if optimizer else BY_HAND
             if (applied := tables.applied_by(optimizer)) or optimizer:
                 update = updates.setdefault(name, Update(name, type=optimizer.type if optimizer else ""))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from autograd_probe import events, report
 from autograd_probe.analysis import wording
-from autograd_probe.analysis.losses import Entry, Fact, Losses
+from autograd_probe.analysis.losses import Entry, Fact, Losses, Terms
 from autograd_probe.source.lines import Stack, shared_depth
 
 BY_HAND = "by hand"
@@ -23,19 +23,10 @@ class Tables:
         self.facts = _without_inputs(losses.current_facts())
         self.own: dict[Entry, list[tuple[Fact, Sequence[events.Parameter]]]] = collections.defaultdict(list)
         for fact, parameters in self.facts:
-            for entry in fact.entries:
+            for entry in (*fact.terms.finest, *fact.terms.sums):
                 self.own[entry].append((fact, parameters))
         self.names = self._names()
         self.order: dict[events.Parameter, int] = {}
-
-    def _finest(self, entry: Entry) -> list[Entry]:
-        found = {entry: None}
-        pending = [entry]
-        for each in pending:
-            fresh = [part for part in each.parts if part not in found]
-            found.update(dict.fromkeys(fresh))
-            pending += fresh
-        return [each for each in found if each in self.own]
 
     def _names(self) -> dict[Entry, str]:
         """Entries of one name and line are one loss, unless they lead to different parameters."""
@@ -46,9 +37,7 @@ class Tables:
         for name, entries in by_name.items():
             groups: dict[object, list[Entry]] = collections.defaultdict(list)
             for entry in entries if len(entries) > 1 else ():
-                paths = frozenset(
-                    p for e in self._finest(entry) for f, ps in self.own[e] if f.state != "cut" for p in ps
-                )
+                paths = frozenset(p for fact, some in self.own[entry] if fact.state != "cut" for p in some)
                 groups[_place(entry.stack), paths].append(entry)
             firsts = [group[0] for group in groups.values()]
             for group in groups.values() if len(groups) > 1 else [entries]:
@@ -90,7 +79,10 @@ class Tables:
             self.order.setdefault(parameter, len(self.order))
         entries = {
             p.name: report.Parameter(
-                p.name, p.module.name if p.module else "", list(p.shape), [*map(self.name_of, p.owners)]
+                p.name,
+                p.module.name if p.module else "",
+                list(p.shape),
+                [*(self.name_of(owner) for owner in p.owners if not owner.is_inner)],
             )
             for p in self.order
         }
@@ -103,9 +95,9 @@ class Tables:
         )
         norms = {parameter: norm for entry in entries for parameter, norm in entry.norms.items()}
         facts: dict[Fact, set[events.Parameter]] = collections.defaultdict(set)
-        for finest in {each: None for entry in entries for each in self._finest(entry)}:
-            for fact, parameters in self.own[finest]:
-                plain = fact._replace(entries=(), state=fact.state.removesuffix(" elsewhere"), doubtful=False)
+        for entry in entries:
+            for fact, parameters in self.own[entry]:
+                plain = fact._replace(terms=Terms((), ()), state=fact.state.removesuffix(" elsewhere"), doubtful=False)
                 facts[plain].update(p for p in parameters if not fact.doubtful or norms.get(p))
         taken: set[events.Parameter] = set()
         applied: set[events.Parameter] = set()
@@ -148,7 +140,7 @@ class Tables:
         terms: dict[events.Parameter, dict[str, None]] = collections.defaultdict(dict)
         for fact, parameters in self.facts:
             if fact.state == "applied" and fact.by is optimizer:
-                names = {self.names[entry]: None for entry in fact.entries}
+                names = {self.names[entry]: None for entry in fact.terms.finest}
                 for parameter in parameters:
                     terms[parameter].update(names)
         return {parameter.name: list(terms[parameter]) for parameter in sorted(terms, key=self.order.__getitem__)}
@@ -163,10 +155,10 @@ def _without_inputs(
         entry
         for fact, parameters in proper
         if parameters and fact.state in report.REACHING_STATES
-        for entry in fact.entries
+        for entry in fact.terms.finest
     }
     kept = [
-        (fact, everything if fact.state != "cut" and served.isdisjoint(fact.entries) else parameters)
+        (fact, everything if fact.state != "cut" and served.isdisjoint(fact.terms.finest) else parameters)
         for (fact, parameters), (_, everything) in zip(proper, facts, strict=True)
     ]
     return [(fact, parameters) for fact, parameters in kept if parameters]

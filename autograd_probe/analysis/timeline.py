@@ -117,7 +117,10 @@ class Timeline:
             if own is not None:
                 moments.insert(earlier[-1] + 1 if earlier else 0, Moment(own, serial, role=role))
             elif alike:
-                moments[alike[-1]].role = moments[alike[-1]].role or role
+                moment = moments[alike[-1]]
+                moment.role = moment.role or role
+                if moment.role == "raised":
+                    moment.key = moment.key._replace(detail="")
 
     def iterations(self, name_of: Callable[[events.Optimizer], str]) -> list[report.Iteration]:
         forms = {shape: dataclasses.replace(form) for shape, form in self._forms.items()}

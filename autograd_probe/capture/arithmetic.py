@@ -82,8 +82,16 @@ class Arithmetic(Part):
             case ast.AugAssign(value=value):
                 operands = [value]
         # Python may have swapped the operands: take the one that is a number by the source, if just one is.
-        found = [trace for operand in operands if (trace := cuts.through_python(call.stack, operand))]
-        return found[0] if len(found) == 1 and self._is_new(found[0], call) else None
+        found = [(operand, trace) for operand in operands if (trace := cuts.through_python(call.stack, operand))]
+        if len(found) != 1 or not self._is_new(found[0][1], call):
+            return None
+        operand, trace = found[0]
+        names = [
+            node for node in ast.walk(operand) if isinstance(node, ast.Name) and cuts.through_python(call.stack, node)
+        ]
+        trace.weighted = isinstance(operand, ast.BinOp)
+        trace.variable = names[0].id if len(names) == 1 and not isinstance(operand, ast.Call) else ""
+        return trace
 
     def _is_new(self, trace: Trace, call: Call) -> bool:
         """A running sum that already holds the number would otherwise seem to add it at each later line."""
@@ -98,13 +106,13 @@ class Arithmetic(Part):
         """Note the keys and slots under which containers hold terms; the source shows only literal ones."""
         found = False
         without_source = bool(stack.levels) and not stack.levels[-1].code.text
-        for name, value in variables.nearby(frame):
+        for name, value, is_field in variables.nearby(frame):
             if isinstance(value, dict):
                 entries = [(key, item, True) for key, item in _latest(value) if isinstance(key, str)]
             elif type(value) in (list, tuple) and len(value) <= MOST_SLOTS:
                 entries = [(f"{name}[{index}]", item, False) for index, item in enumerate(value)]
             else:
-                entries = [(name, value, True)] if without_source else []
+                entries = [(name, value, True)] if without_source or is_field else []
             for label, item, is_key in entries:
                 op = _op_of(item)
                 if op is not None and (op.label is None or (is_key and not op.label[1])):
@@ -128,7 +136,10 @@ def _latest(container: dict[Any, Any]) -> list[tuple[Any, Any]]:
 def _op_of(value: object) -> Op | None:
     if not issubclass(type(value), Tensor) or not isinstance(value, Tensor):
         return None
-    if not value.requires_grad or value.dim() > 1 or internals.base_of(value) is not None or not value.grad_fn:
+    if not value.requires_grad or value.dim() > 1:
+        return None
+    may_be_stale = internals.base_of(value) is not None and internals.safe_version_of(value)
+    if may_be_stale or value.grad_fn is None:
         return None
     op: Op | None = value.grad_fn.metadata.get(OP)
     return op

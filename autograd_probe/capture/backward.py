@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.flow import Plan, Planner
-from autograd_probe.capture.graph import Graph
+from autograd_probe.capture.graph import Graph, behind_passing
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.records import OP, Leaf, Mark, Op, Region, Taint, Trace, combine, next_serial
 from autograd_probe.source.lines import Stack
@@ -46,7 +46,7 @@ class Run:
     pushed: bool = False
     restore: tuple[Any, ...] = ()
     hooks: list[Any] = field(default_factory=list)
-    suspicions: list[events.UntrackedWrite] = field(default_factory=list)  # findings, unless torch raises
+    deferred: list[object] = field(default_factory=list)  # events, unless torch raises
     recomputed: Region | None = None  # the latest checkpoint to have run again
 
 
@@ -120,7 +120,7 @@ class Backward(Part):
             self.latest_freeing = event.serial
             for leaf in run.leaves:
                 leaf.pending = False
-            recorder.retention.note_backward(graph)
+            recorder.retention.note_backward()
         run.first = internals.next_sequence_number()
         run.pushed = internals.insert_mode(recorder.mode)
 
@@ -131,7 +131,11 @@ class Backward(Part):
         targets = [node_of(tensor) for tensor in run.inputs]
         if not roots or any(node is None for node in (*roots, *targets)):
             return False
-        graph = run.graph = Graph(roots)
+        if skips := recorder.modules.any_passing:
+            roots = [
+                behind_passing(node, output.output_nr) or node for node, output in zip(roots, run.outputs, strict=True)
+            ]
+        graph = run.graph = Graph(roots, skips)
         run.leaves = self.tensors.leaves_of(graph.variables)
         unnamed = [
             variable
@@ -140,11 +144,15 @@ class Backward(Part):
         ]
         if unnamed:
             recorder.names.parameters(unnamed)
+        recorder.names.provisional.clear()
         recorder.optimizers.introduce_new()
         wanted = [graph.index[node] for node in targets if node in graph.index] if targets else None
         plan = run.plan = self._plan(run, graph, wanted)
         outer = run.outer.mark.event if run.outer and run.outer.mark else None
-        reading = recorder.gradients.new_reading() if run.accumulates and not outer else events.Reading()
+        for seed in run.seeds:
+            if seed is not None and outer is None:
+                recorder.gradients.used_trace(seed)
+        reading = recorder.gradients.new_reading(run.stack) if run.accumulates and not outer else events.Reading()
         event = events.Backward(run.stack, next_serial(), plan.flow, run.accumulates, run.retains, reading, outer=outer)
         run.mark = Mark(event, plan.first_use)
         return True
@@ -153,7 +161,13 @@ class Backward(Part):
         outer = run.outer.plan if run.outer else None
         node = run.outer.graph.index.get(internals.running_node()) if run.outer and run.outer.graph else None
         key = (run.stack, outer, node)
-        signature = ([op.form for op in graph.distinct], graph.edges, [leaf.record for leaf in run.leaves], targets)
+        signature = (
+            [op.form for op in graph.distinct],
+            graph.edges,
+            [leaf.record for leaf in run.leaves],
+            targets,
+            [leaf.cuts for leaf in run.leaves if leaf.cuts],
+        )
         plans = self._plans.setdefault(key, [])
         self._plans.move_to_end(key)
         for plan in plans:
@@ -212,8 +226,8 @@ class Backward(Part):
             self.active.remove(run)
         if self.recorder.recording:
             self._deposit(run, list(run.awaited), completed=error is None)
-            for suspicion in run.suspicions if error is None else ():
-                self.recorder.emit(suspicion)
+            for event in run.deferred if error is None else ():
+                self.recorder.emit(event)
             if error is None and run.mark and not run.accumulates:
                 self._note_results(run, results)
         if isinstance(error, Exception):
@@ -248,7 +262,10 @@ def node_of(value: Tensor | GradientEdge) -> internals.Node:
         return value.node
     if not value.requires_grad:
         return None
-    return value.grad_fn or get_gradient_edge(value).node
+    try:
+        return value.grad_fn or get_gradient_edge(value).node
+    except (AssertionError, AttributeError):  # a view taken under no_grad, or what torch.func.vjp left, has no node
+        return None
 
 
 def _stamp(grad: Tensor) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import weakref
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.functions import Role
 from autograd_probe.capture.guard import Part
-from autograd_probe.capture.records import OP, Taint, Trace, combine, merged_cuts, merged_gradients
+from autograd_probe.capture.records import OP, Op, Taint, Trace, combine, merged_cuts, merged_gradients
 from autograd_probe.source.dataflow import flows
 from autograd_probe.source.lines import Stack
 
@@ -42,6 +43,9 @@ class Cuts(Part):
         elif role is Role.ESCAPE:
             self._escape(call)
             return
+        elif any(tensor.requires_grad for tensor in results):  # of several results, some don't depend on that input
+            outputs = [tensor for tensor in outputs if not tensor.is_floating_point()]
+            trace = self.derived(call, outputs) if outputs else None
         elif call.traces or call.kind.name == "data":
             trace = self.derived(call, outputs)
         else:
@@ -63,6 +67,8 @@ class Cuts(Part):
         trace.weighted = call.kind.role is Role.SCALE
         if call.kind.role in (Role.SCALE, Role.KEEP) and len(call.traces) == 1 and (made := call.traces[0].stack):
             trace.before_weights = (made, *call.traces[0].before_weights[:2])
+        if call.kind.name in ("data", "detach") and call.traces and isinstance(call.traces[0], Op):
+            trace.alias_of = weakref.ref(call.traces[0])
         combine(trace, call.traces)
         attached = Trace()
         combine(attached, [source for source in call.traces if source.has_history])
@@ -74,7 +80,7 @@ class Cuts(Part):
             if not trace.fed | trace.frozen:
                 trace.constant = trace.constant or source.constant
         if trace.gradients and "reduce" in call.kind.name:
-            self.recorder.distributed.by_hand = True
+            self.recorder.emit(events.ReducedByHand())
         if trace.gradients and not self.recorder.gradients.is_use(call, outputs):
             trace.gradients = None
         return trace
@@ -101,6 +107,10 @@ class Cuts(Part):
         stored = self.tensors.stored(tensor) if trace else self.tensors.find(tensor)
         if stored is None or stored.leaves:
             return
+        alias = self.tensors.without_history(tensor)
+        if trace is not None and alias is not None and alias.alias_of and (op := alias.alias_of()):
+            op.cuts = merged_cuts(op.cuts, tuple(taint for taint in trace.cuts if taint.fed & ~op.fed))
+            op.form += (op.cuts,)
         replaced = call.kind.name in _REPLACING and tensor.numel() * tensor.element_size() == _size(tensor)
         others = [source for source in call.traces if source is not stored.trace]
         if trace is not None and replaced and len(others) < len(call.traces):

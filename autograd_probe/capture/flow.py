@@ -55,7 +55,7 @@ class Planner:
         self._frozen_users: dict[int, list[Op]] | None = None
 
     def for_loss(self, call: Stack, accumulates: bool) -> Plan:
-        graph, splitter = self.graph, Splitter(self.graph)
+        graph, splitter = self.graph, Splitter(self.graph, self.leaves)
         namer = Namer(splitter, call)
         roots = []
         for position, root in enumerate(graph.roots):
@@ -148,24 +148,27 @@ class Planner:
         combine(value, [trace for piece in finest.pieces if (trace := piece.dead or self._top_op(piece))])
         names.name_all_in(value.fed)
         taken = self.reached[bit]
+        passed = 0
+        if value.frozen & ~taken:
+            users = self._using_frozen(plan).get(bit, ())
+            passed = _union(leaf.fed for op in users for leaf in op.leaves if op.frozen & leaf.fed) & ~taken
+            self.shares["through", 1 << bit, None] += names.parameters_in(passed)
+        taken |= passed
         for taint in sorted(value.cuts, key=lambda taint: taint.kind == "discrete"):
             if taint.kind != "copy" and (behind := taint.fed & ~taken):
                 self.shares["cut", 1 << bit, taint] += names.parameters_in(behind)
                 taken |= behind
-        if frozen := value.frozen & ~taken:
-            passed = _union(
-                leaf.fed for op in self._using_frozen(plan).get(bit, ()) for leaf in op.leaves if op.frozen & leaf.fed
-            )
-            self.shares["through", 1 << bit, None] += names.parameters_in(frozen & passed)
-            self.shares["frozen", 1 << bit, None] += names.parameters_in(frozen & ~passed)
+        self.shares["frozen", 1 << bit, None] += names.parameters_in(value.frozen & ~taken)
         if all(piece.dead for piece in finest.pieces) and (cuts := [t for t in value.cuts if t.kind != "copy"]):
             term = finest.term
             term.cut = self.recorder.cuts.described(cuts[0])
-            term.baseline = all(piece.subtracted and piece.dead and not piece.dead.weighted for piece in finest.pieces)
+            term.baseline = all(
+                piece.in_difference and piece.dead and not piece.dead.weighted for piece in finest.pieces
+            )
             term.offset = cuts[0].spent or _is_straight_through([s for s in siblings if s.term.parent is term.parent])
 
-    def _top_op(self, piece: Piece) -> Op | None:
-        return None if piece.top is None else self._own_op(piece.top)
+    def _top_op(self, piece: Piece) -> Trace | None:
+        return (None if piece.top is None else self._own_op(piece.top)) or piece.leaf
 
     def _own_op(self, number: int) -> Op | None:
         op = self.graph.ops[number]
@@ -216,8 +219,7 @@ class Planner:
             for child in graph.children[number]:
                 if user is not None and (maker := graph.ops[child]) is not None and maker is not user:
                     plan.first_use.setdefault((maker.stack, maker.module), user.stack)
-        compiled = {op.name for op in running if op.name == "CompiledFunction"}
-        if compiled and len(plan.finest) > 1:
+        if any(graph.name_of(number) == "CompiledFunction" for number in plan.runs) and len(plan.finest) > 1:
             flow.limits.append(
                 "a compiled region is one node of the graph, so each loss that uses any of its outputs seems to reach "
                 "all its parameters; run once with TORCHDYNAMO_DISABLE=1 to tell them apart"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture import internals
-from autograd_probe.capture.guard import Part
+from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.records import Gradients as Sources
 from autograd_probe.capture.records import Leaf, Stored, Trace, merged_gradients
 from autograd_probe.capture.writes import Swap, assigns_all
@@ -34,8 +34,8 @@ class Gradients(Part):
         self.updated_by_hand = False  # since the latest backward
         self._read = 0  # the leaves whose gradient has been used since the latest backward
 
-    def new_reading(self) -> events.Reading:
-        self.reading, self._read = events.Reading(), 0
+    def new_reading(self, stack: Stack) -> events.Reading:
+        self.reading, self._read = events.Reading(stack), 0
         return self.reading
 
     def note_deposit(self, records: list[events.Parameter]) -> None:
@@ -54,6 +54,7 @@ class Gradients(Part):
         self.clear(gone, None)
         self._forget(changed)
 
+    @guarded
     def interrupt(self) -> None:
         """Recording stops for a while. From now on, each step notes what it left, to tell that from new gradients."""
         self._forget([record for record in self.stepped if record not in self._left])
@@ -103,7 +104,7 @@ class Gradients(Part):
             return
         if internals.address_of(value) != call.before:
             self._record(leaf, tensor)
-            self._assign(leaf, self._trace(value), call.stack)
+            self._assign(leaf, self.used_trace(value), call.stack)
         self._locate(leaf, value)
 
     def _record(self, leaf: Leaf, tensor: Tensor) -> events.Parameter:
@@ -139,7 +140,7 @@ class Gradients(Part):
         trace.gradients, trace.is_gradient = {self.reading: sum(leaf.fed for leaf in leaves)}, True
         return trace
 
-    def _trace(self, tensor: Tensor) -> Trace | None:
+    def used_trace(self, tensor: Tensor) -> Trace | None:
         stored = self.tensors.find(tensor)
         trace = (stored and self.trace_of(tensor, stored)) or self.tensors.trace(tensor)
         if trace is not None and trace.gradients:
@@ -188,12 +189,12 @@ class Gradients(Part):
                 self._write_gradients(call, owners, source)
             elif not stored.gradients:
                 for leaf in self._leaves_under(target, stored):
-                    self._write_parameter(leaf, source, call.stack, serial)
+                    self._write_parameter(leaf, target, source, call.stack, serial)
 
     def _joined(self, tensors: list[Tensor]) -> Trace:
         joined = Trace()
         for tensor in tensors:
-            if trace := self._trace(tensor):
+            if trace := self.used_trace(tensor):
                 joined.fed |= trace.fed
                 joined.zero = trace.zero and len(tensors) == 1
                 if trace.gradients:
@@ -226,11 +227,12 @@ class Gradients(Part):
         self._read &= ~leaf.fed
         self.recorder.emit(events.Assigned(leaf.record, self._ingredients(trace and trace.gradients, leaf), adds))
 
-    def _write_parameter(self, leaf: Leaf, source: Trace, stack: Stack, serial: int) -> None:
+    def _write_parameter(self, leaf: Leaf, value: Tensor, source: Trace, stack: Stack, serial: int) -> None:
         if leaf.record is None:
             return
         if source.gradients:
             ingredients = self._ingredients(source.gradients, leaf)
+            self.recorder.nonfinite.check_gradients([leaf.record], [value], skipped=True)
             self.recorder.emit(events.HandUpdate(leaf.record, ingredients, stack, serial))
             self.updated_by_hand = True
         elif self._overwritten.get(leaf.record) is not True:
@@ -247,7 +249,7 @@ class Gradients(Part):
             self._assign(leaf, source, stack)
             self._locate(leaf, tensor)
         if swap.leaf is not None:
-            self._write_parameter(swap.leaf, source, stack, serial)
+            self._write_parameter(swap.leaf, value, source, stack, serial)
 
     def _ingredients(self, sources: Sources | None, target: Leaf) -> events.Ingredients:
         """A piece of flattened gradients is taken to be the parameter's own, where its own are among them."""

@@ -14,7 +14,8 @@ from autograd_probe.capture.records import OP, Op
 class Graph:
     """Nodes are numbered breadth first, the roots before all others. It holds tensors: keep it only for the call."""
 
-    def __init__(self, roots: Sequence[Node]) -> None:
+    def __init__(self, roots: Sequence[Node], skips: bool = False) -> None:
+        """`skips` says that it may hold Functions that only pass their arguments on."""
         self.nodes: list[Node] = list(dict.fromkeys(roots))
         self.index = index = {node: number for number, node in enumerate(self.nodes)}
         self.roots = [index[root] for root in roots]
@@ -31,7 +32,9 @@ class Graph:
                 self.variables.append(node.variable)
             else:
                 first, last = op.first, op.last_node
-                for child, _ in node.next_functions:
+                for child, slot in node.next_functions:
+                    if skips:
+                        child = behind_passing(child, slot)
                     if child is None:
                         continue
                     known = index.get(child)
@@ -115,6 +118,12 @@ class Graph:
     def name_of(self, number: int) -> str:
         """Such as Exp for ExpBackward0."""
         return type(self.nodes[number]).__name__.partition("Backward")[0].rpartition(":")[2]
+
+
+def behind_passing(node: Node, slot: int) -> Node:
+    while node is not None and type(node) is not ACCUMULATOR and (op := node.metadata.get(OP)) and op.passed:
+        node, slot = node.next_functions[slot]
+    return node
 
 
 def _op_of(node: Node) -> Op | None:

@@ -84,7 +84,9 @@ def hook_table(tensor: Tensor) -> dict[Any, Any] | None:
 @contextlib.contextmanager
 def modules_restored(modules: list[nn.Module]) -> Iterator[None]:
     """Undo what running these modules' forward again does to their buffers and plain attributes."""
-    tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
+    tables = [
+        (table, dict(table)) for module in modules for table in (vars(module), module._buffers) if type(table) is dict
+    ]
     values = [(buffer, buffer.detach().clone()) for module in modules for _, buffer in own_buffers(module)]
     try:
         yield
@@ -124,6 +126,9 @@ def made_by(tensor: Tensor) -> Node:
 
 
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+
+
+PASSING_FUNCTIONS = frozenset({"_DDPSink", "RegisterPostBackwardFunction"})  # result i is just tensor argument i
 
 
 def function_of(node: Node) -> type | None:
@@ -189,6 +194,12 @@ _mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at", "see operati
 HANDLER_CODE = torch.overrides.handle_torch_function.__code__
 
 
+def allow_for_detour(kwargs: dict[str, Any]) -> None:
+    """Softmax's warning counts frames from inside the function, which the way through a mode has four more of."""
+    if kwargs.get("_stacklevel", 0) > 3:
+        kwargs["_stacklevel"] += 4
+
+
 def mode_depth(mode: TorchFunctionMode) -> int | None:
     for depth in range(_mode_count()):
         if _mode_at(depth) is mode:
@@ -207,11 +218,15 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 
 
 def insert_mode(mode: TorchFunctionMode, depth: int | None = None) -> bool:
-    """At `depth` or on top; never below the mode of `with torch.device()`, which insists on the bottom."""
+    """At `depth` or on top; never below the mode of `torch.set_default_device`, which insists on the bottom."""
     if mode_depth(mode) is not None:
         return False
     count = _mode_count()
-    if depth == 0 and count and type(_mode_at(0)).__name__ == "DeviceContext":
+    if (
+        depth == 0
+        and count
+        and _mode_at(0) is getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", 0)
+    ):
         depth = 1
     above = [_pop_mode() for _ in range(0 if depth is None else count - depth)]
     for each in (mode, *reversed(above)):
@@ -221,6 +236,9 @@ def insert_mode(mode: TorchFunctionMode, depth: int | None = None) -> bool:
 
 # Tracers and compilers
 
+dispatch_modes: Callable[[], int] = _find(
+    "_C._len_torch_dispatch_stack", "hide measure=True from dispatch modes", _always(0)
+)
 transform_level: Callable[[], int | None] = _find(
     "_C._functorch.maybe_current_level", "step aside for torch.func", _always(None)
 )

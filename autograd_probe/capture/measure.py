@@ -49,6 +49,8 @@ class Measure(Part):
         assert run.graph and run.plan
         if self.recorder.distributed.models or any(leaf.twin for leaf in run.leaves):
             return "an extra backward in a distributed model could start a collective"
+        if internals.dispatch_modes():
+            return "a dispatch mode is active, and would see the extra backward"
         for number in run.plan.runs:
             op, function = run.graph.ops[number], internals.function_of(run.graph.nodes[number])
             if op is not None and op.region is not None and op.region.selective:
@@ -73,7 +75,7 @@ class Measure(Part):
         retained = [(tensor, tensor.grad) for tensor in watchers if isinstance(tensor, Tensor)]
         if any(tables):
             self.recorder.emit(events.Limit(_HOOKS_MUTED))
-        reruns = any(op is not None and op.region is not None for op in run.graph.ops)
+        reruns = any(op.region is not None or op.stack is None for op in run.graph.distinct)
         modules = [known.module() for known in self.recorder.names.modules.values()] if reruns else []
         devices = list({variable.device for variable in run.graph.variables if variable.is_cuda})
         with (
@@ -129,6 +131,8 @@ class Measure(Part):
             for leaf, tensor, old, new in zip(step.leaves, step.moving, step.fingerprints, after, strict=True)
             if leaf.record and old is not None and old == new and tensor.grad is not None and _is_nonzero(tensor.grad)
         ]
+        if len(same) < len(step.moving):  # in full precision, that is a gradient that is only rounding noise
+            same = [(parameter, tensor) for parameter, tensor in same if tensor.element_size() < 4]
         dtype = str(same[0][1].dtype).removeprefix("torch.") if same else ""
         self.recorder.emit(events.UnchangedWeights(record, step.stack, [parameter for parameter, _ in same], dtype))
 

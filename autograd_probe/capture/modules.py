@@ -27,6 +27,8 @@ Entered = tuple[Stack | None, nn.Module | None, events.Module | None, "Call | No
 
 
 class Modules(Part):
+    any_passing = False
+
     def enter(self, module: nn.Module, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
         thread = self.thread
         outer = thread.base, thread.running, thread.module
@@ -55,7 +57,8 @@ class Modules(Part):
         recorder.arm_this_thread()
         if internals.transform_level() is not None:
             return known
-        known = known or recorder.names.module(module)
+        if known is None or known.record.root in recorder.names.provisional:
+            known = recorder.names.module(module)
         if known is not None and recorder.names.unconfirmed:
             recorder.names.unconfirmed.discard(known.record.root)
         if known is not None and self.thread.module is None and self.thread.backward is None:
@@ -65,14 +68,17 @@ class Modules(Part):
     def _enter_unseen(
         self, module: nn.Module, known: Known, stack: Stack, frame: FrameType, arguments: object
     ) -> tuple[Call | None, int | None]:
-        """Compiled code hides its operations, and a transformer takes its fast path only where there is no mode."""
+        """Compiled code hides its operations, and a transformer takes its fast path only where there is no mode.
+
+        Without the mode, code that was compiled before the block also stays valid.
+        """
         inputs = [tensor for _, tensor in (*tensors_within(arguments), *parameters_of(module))]
         if not known.is_opaque and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             return None, None
         call = None
         if internals.transform_level() is None and self.recorder.is_watching():
             call = self.recorder.operations.start(Kind(known.record.type), stack, frame, tuple(inputs), {})
-        return call, None if known.is_opaque else internals.remove_mode(self.recorder.mode)
+        return call, internals.remove_mode(self.recorder.mode)
 
     def leave(self, entered: Entered, result: object, error: BaseException | None) -> None:
         thread = self.thread
@@ -123,6 +129,8 @@ class Modules(Part):
             self.recorder.operations.record(call, outputs)
         for tensor in outputs:
             if tensor.grad_fn is not None and (op := tensor.grad_fn.metadata.get(OP)):
+                if call.kind.name in internals.PASSING_FUNCTIONS:
+                    op.passed, self.any_passing = tuple(map(self.tensors.trace, call.inputs)), True
                 for trace in inside:  # a reentrant checkpoint's parameters are not among its arguments
                     op.fed |= trace.fed
                     op.last = trace.last or op.last

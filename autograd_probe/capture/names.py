@@ -13,10 +13,12 @@ from autograd_probe import events
 from autograd_probe.capture import internals, variables
 from autograd_probe.capture.guard import Part
 from autograd_probe.capture.records import Leaf
+from autograd_probe.capture.tensors import shape_of
 from autograd_probe.capture.variables import PASSING, Variable
 from autograd_probe.source.lines import Origin, Stack
 from autograd_probe.source.syntax import text_at
 
+SEARCHES_FOR_A_NAME = 8
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -38,6 +40,8 @@ class Names(Part):
         self.modules: dict[int, Known] = {}
         self._own_names: dict[int, str] = {}
         self._roots: list[Known] = []
+        # Named after its class while it was being built, and until the first backward open to a better name
+        self.provisional: dict[events.Module, int] = {}
         self.unconfirmed: set[events.Module] = set()  # named by an earlier block, and not yet called in this one
         self.chosen: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._known_by_name: dict[str, Known] = {}
@@ -54,7 +58,8 @@ class Names(Part):
         return bool(self._roots) and all(known.module() is not None for known in self._roots)
 
     def _drop(self, root: events.Module) -> None:
-        """An earlier block's module, which this one has not called, gives up its names."""
+        """A module that has had no part in this block's backwards gives up its names."""
+        self.provisional.pop(root, None)
         self._roots = [known for known in self._roots if known.record is not root]
         self.modules = {key: known for key, known in self.modules.items() if known.record.root is not root}
         self._known_by_name = {
@@ -74,17 +79,26 @@ class Names(Part):
     def module(self, module: nn.Module) -> Known | None:
         """None for a module that holds no parameter and is not part of one that does."""
         if known := self.known(module):
-            return known
-        if (running := self.thread.running) is not None and (outer := self.known(running)):
+            root = known.record.root
+            if not self.provisional.get(root):
+                return known
+            self.provisional[root] -= 1
+        elif (running := self.thread.running) is not None and (outer := self.known(running)):
             self._adopt(running, outer.record.name, outer.record.parent, set())
             if known := self.known(module):
                 return known
-        if not any(internals.own_parameters(part) for part in family(module)):
-            return None
+        parameters = {id(tensor) for _, tensor in parameters_of(module)}
+        if not parameters:
+            return known
         found = self._search(module)
-        owners = [v for v in found if issubclass(type(v.value), nn.Module) and _holds(v.value, module)]
-        root = min(owners, key=self._preference, default=Variable(PASSING, "self", module, None))  # type: ignore[arg-type]
-        self._adopt_root(root, found)
+        candidates = [v for v in found if issubclass(type(v.value), nn.Module)]
+        owners = [v for v in candidates if _holds(v.value, module)]
+        if not owners and not known:  # such as model[:2], which is new and whose layers are not
+            for variable in sorted(candidates, key=self._preference):
+                if parameters <= {id(tensor) for _, tensor in parameters_of(variable.value)}:
+                    self._adopt_root(variable, found)
+                    return None
+        self._adopt_root(min(owners, key=self._preference, default=Variable(PASSING, "self", module, None)), found)
         return self.known(module)
 
     def _search(self, wanted: object) -> list[Variable]:
@@ -105,11 +119,18 @@ class Names(Part):
     def _adopt_root(self, root: Variable, found: list[Variable]) -> None:
         own = {id(v.value): v for v in found if issubclass(type(v.value), nn.Module)}
         self._own_names = {key: v.name for key, v in own.items() if v.rank == variables.ASSIGNED and v.name != "self"}
-        if known := self.known(root.value):
+        known = self.known(root.value)
+        if known and known.record.root in self.provisional and root.name != "self":
+            self._drop(known.record.root)
+            known = None
+        if known:
             self._adopt(root.value, known.record.name, known.record.parent, set())
         else:
             name = type(root.value).__name__ if root.name == "self" else root.name
-            self._adopt(root.value, self._unused(self._chosen(root.value) or name), None, set()).spelled = root.spelled
+            record = self._adopt(root.value, self._unused(self._chosen(root.value) or name), None, set())
+            record.spelled = root.spelled
+            if root.name == "self" and not self._chosen(root.value) and not self.recorder.backward.latest_freeing:
+                self.provisional[record] = SEARCHES_FOR_A_NAME
         self._own_names = {}
 
     def _unused(self, name: str) -> str:
@@ -143,7 +164,7 @@ class Names(Part):
                 self.recorder.emit(events.Introduced(record))
         record = known.record
         for key, tensor in internals.own_parameters(module):
-            if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
+            if tensor.is_leaf:
                 self._bind(self.tensors.leaf(tensor), tensor, f"{record.name}.{key}", record)
         for suffix, child, registered in _members(module):
             if id(child) not in seen and self._may_adopt(child, record):
@@ -157,6 +178,9 @@ class Names(Part):
 
     def _may_adopt(self, child: nn.Module, parent: events.Module) -> bool:
         known = self.known(child)
+        if known and known.record.root in self.provisional and known.record.root is not parent.root:
+            self._drop(known.record.root)
+            return True
         return known is None or known.record.parent is parent or known.record is parent
 
     def _merge(self, inner: nn.Module, wrapper: events.Module, seen: set[int]) -> None:
@@ -195,7 +219,7 @@ class Names(Part):
         if not leaf.twin:
             self._leaves[record] = leaf
             record.attached, record.frozen, record.unfrozen = leaf.attached, leaf.first_frozen, leaf.unfrozen
-        record.shape = () if tensor.is_nested else tuple(tensor.shape)
+        record.shape = shape_of(tensor)
         leaf.record = record
         return record
 

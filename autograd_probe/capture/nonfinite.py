@@ -18,7 +18,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.graph import Graph
-from autograd_probe.capture.guard import Part
+from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.records import Op
 from autograd_probe.source.holders import holders_of
 from autograd_probe.source.syntax import text_at
@@ -97,6 +97,7 @@ class Nonfinite(Part):
                 term.spelled = names[0] if names else ""
                 self._in_forward = events.NonfiniteLoss([term], None, origin[0])
 
+    @guarded
     def finish(self) -> None:
         """The block ends."""
         self._read_losses()
@@ -142,7 +143,8 @@ class Nonfinite(Part):
                 if outcome is not True:
                     watch.results[number] = _check(incoming), outcome
         except Exception as error:
-            self.recorder.fault(error)
+            if "Batching rule" not in str(error):  # batched gradients can't be read, and no step applies them
+                self.recorder.fault(error)
 
     def _check_loss(self, run: Run, watch: Watch) -> None:
         assert run.graph and run.plan and run.mark
@@ -162,8 +164,10 @@ class Nonfinite(Part):
             return
         checks = {term: [op.finite for op in found] for term, found in values.items()}
         if any(check is False for check in roots):
+            pairs = zip(run.graph.variables, run.leaves, strict=True)
+            weights = [variable for variable, leaf in pairs if leaf.record and not leaf.record.is_input]
             origins = [op.origin[0] for found in values.values() for op in found if op.origin]
-            self._report_loss(run.mark.event, checks, next(iter(origins), None), run.graph.variables)
+            self._report_loss(run.mark.event, checks, next(iter(origins), None), weights)
         else:
             watch.loss = torch.stack([c for c in roots if isinstance(c, Tensor)]).sum(), run.mark.event, checks
 
@@ -174,7 +178,7 @@ class Nonfinite(Part):
         origin: events.Operation | None,
         weights: list[Tensor],
     ) -> None:
-        if all(_read(_check([weight])) for weight in weights if isinstance(weight, torch.nn.Parameter)):
+        if all(_read(_check([weight])) for weight in weights):
             bad = {term for term, found in checks.items() if not all(map(_read, found))} or set(event.flow.roots)
             finest = [term for term in checks if term in bad and bad.isdisjoint(term.parts)]
             self.recorder.emit(events.NonfiniteLoss(finest, event.stack, origin))

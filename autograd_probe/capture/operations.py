@@ -15,7 +15,7 @@ from autograd_probe.capture.functions import Kind, Role
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import base_of, next_sequence_number, unobserved, version_of
 from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
-from autograd_probe.capture.tensors import tensors_in
+from autograd_probe.capture.tensors import tensors_in, tensors_nested
 from autograd_probe.source.lines import Line, Origin, Stack
 
 Through = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -61,6 +61,8 @@ class Operations(Part):
             frame = sites.caller_of(frame)
             stack = sites.stack_at(frame, self.thread.base)
             through = sites.trampoline(frame, stack.line)
+            if kwargs:
+                internals.allow_for_detour(kwargs)
             if not recorder.recording:
                 recorder.drop_inert_mode()
                 return through, None
@@ -88,7 +90,8 @@ class Operations(Part):
         call.kind, call.stack, call.args, call.kwargs, call.frame, call.before = kind, stack, args, kwargs, frame, None
         if kind.role is Role.SPECIAL:
             return self.recorder.attributes.before(call)
-        inputs = call.inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        find = tensors_nested if kind.role is Role.FACTORY else tensors_in
+        inputs = call.inputs = find((*args, *kwargs.values()) if kwargs else args)
         try:
             call.versions = list(map(version_of, inputs))
         except RuntimeError:
@@ -140,7 +143,7 @@ class Operations(Part):
                 plain = True
             elif last != call.first and (node := tensor.grad_fn) is not None:
                 marks = node.metadata
-                if OP not in marks:
+                if OP not in marks or (marks[OP].stack is None and internals.sequence_number(node) >= call.first):
                     op = marks[OP] = op or self._new_op(call, tensor, last, serial)
                     base = base_of(tensor)  # stands for its views later
                     if base is not None and (node := base.grad_fn) is not None:
@@ -187,6 +190,8 @@ class Operations(Part):
             if leaf.record is None and not leaf.searched:
                 self.recorder.names.ask_running_module(leaf)
         op.fed, op.frozen, op.cuts, op.last, op.leaves = fed, frozen, cuts, nearest, leaves
+        if leaves:
+            self.recorder.retention.note_start(op)
         if output.numel() == 1:
             op.scalar = True
             self.recorder.nonfinite.check_value(op, output)

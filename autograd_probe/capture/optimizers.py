@@ -26,6 +26,7 @@ class Known:
     built: events.Change | None = None
     record: events.Optimizer | None = None
     steps: int = 0  # begun, whether recorded or not
+    version: int | None = None  # of one of its parameters, when they were last cleared
 
 
 @dataclass(eq=False)
@@ -135,6 +136,8 @@ class Optimizers(Part):
             self.recorder.tell_step(id(optimizer), False)
         step = Step(optimizer, sites.stack_at(_step_frame(), thread.base), nested)
         thread.steps += (step,)
+        if (record := self.known(optimizer).record) and not (nested and thread.steps[-2].optimizer is optimizer):
+            record.is_inner = nested
         if nested:
             return None
         self.known(optimizer).steps += 1
@@ -256,15 +259,36 @@ class Optimizers(Part):
                 self._announce(step, self.recorder.scaler_scale())
             self.recorder.after_step(id(optimizer), known.steps)
 
+    def _notice_hidden_step(self, known: Known, frame: FrameType) -> None:
+        """A compiled step runs no hooks. It shows as a new version of a parameter that no write accounts for."""
+        optimizer = known.optimizer()
+        watched = optimizer.param_groups[0]["params"][-1:] if optimizer is not None and optimizer.param_groups else []
+        for tensor in watched:
+            version, leaf = internals.safe_version_of(tensor), self.tensors.leaf(tensor)
+            before, known.version = known.version, version
+            writes = leaf.storage and leaf.storage.writes
+            if before in (None, version) or self.thread.steps or (writes and writes[-1].after == version):
+                return
+            gradients = self.recorder.gradients
+            if optimizer is not None and leaf.record in gradients.holding and leaf.record not in gradients.stepped:
+                self.recorder.emit(events.Limit("a step in compiled code is shown at the zero_grad() that follows it"))
+                known.steps += 1
+                self._announce(Step(optimizer, sites.stack_at(frame, self.thread.base), False))
+                self.recorder.after_step(id(optimizer), known.steps)
+
     # zero_grad
 
     @guarded
-    def before_clearing(self, subject: Optimizer | nn.Module) -> tuple[int | None, list[Tensor]] | None:
+    def before_clearing(
+        self, subject: Optimizer | nn.Module, frame: FrameType
+    ) -> tuple[int | None, list[Tensor]] | None:
         if isinstance(subject, nn.Module):
             tensors = [tensor for _, tensor in parameters_of(subject)]
         else:
             tensors = [tensor for group in subject.param_groups for tensor in group["params"]]
         self.recorder.backward.collect(tensors)
+        for known in [self.known(subject)] if isinstance(subject, Optimizer) else list(self._known.values()):
+            self._notice_hidden_step(known, frame)
         return internals.remove_mode(self.recorder.mode), tensors
 
     @guarded

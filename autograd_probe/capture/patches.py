@@ -193,7 +193,7 @@ def _scaler_step(original: Function) -> Function:
 def _zero_grad(original: Function) -> Function:
     def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = recording()
-        before = recorder and recorder.optimizers.before_clearing(self)
+        before = recorder and recorder.optimizers.before_clearing(self, sys._getframe(1))
         done = False
         try:
             result = original(self, *args, **kwargs)

@@ -47,6 +47,7 @@ class Postmortem(Part):
         elif isinstance(error, CheckpointError) and re.search("different (metadata|number)|save more tensors", message):
             failure = _mismatch(run)
         if failure is not None:
+            failure.interrupted = run.mark and run.mark.event
             self.recorder.explain(error, failure)
 
     def explain_operation(self, call: Call, error: RuntimeError) -> None:
@@ -86,7 +87,9 @@ class Postmortem(Part):
         return sorted(cuts, key=lambda cut: (not any(p.owners for p in cut.sources), cut.kind in ("grad-mode", "copy")))
 
     def _other_causes(self, trace: Trace) -> Iterator[events.Cut]:
-        if trace.frozen:
+        if trace.gradients:
+            yield events.Cut("gradient", next(iter(trace.gradients)).stack, "backward")
+        elif trace.frozen:
             leaves = self.tensors.leaves_in(trace.frozen)
             owned = [leaf for leaf in leaves if leaf.record and leaf.record.owners]
             stacks = [leaf.frozen_at for leaf in owned or leaves if leaf.frozen_at]
@@ -141,6 +144,8 @@ def _mismatch(run: Run) -> events.CheckpointMismatch:
         for (first, old, old_type), (second, new, new_type) in zip(region.saves, again, strict=False):
             if (old.shape, old_type) != (new.shape, new_type) or first.name != second.name:
                 before, after = f"{old_type} {list(old.shape)}", f"{new_type} {list(new.shape)}"
+                if before == after:
+                    after += f" for {second.name}"
                 return events.CheckpointMismatch(run.stack, first, second, before, after)
         if len(region.saves) != len(again):
             extra = region.saves[len(again) :] or again[len(region.saves) :]

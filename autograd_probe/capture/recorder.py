@@ -146,7 +146,8 @@ class Recorder:
             elif not installed:
                 install(installed)
         if not self.recording:
-            internals.remove_mode(self.mode)
+            while internals.remove_mode(self.mode) is not None:  # a backward that was cut short leaves a second
+                pass
             self.thread.armed = False
         elif not self.thread.armed:
             self.thread.armed = True
@@ -228,6 +229,7 @@ class Recorder:
     def fault(self, error: Exception, sink: Sink | None = None) -> None:
         if os.environ.get(RAISE_FAULTS):
             raise error
+        self.measuring = False  # it would no longer know what to restore
         where = traceback.extract_tb(error.__traceback__)[-1]
         text = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
         with contextlib.suppress(Exception):

@@ -52,8 +52,10 @@ class Trace:
     constant: Stack | None = None  # it is computed from nothing but the literal made there
     zero = False
     weighted = False  # it is a product or a quotient
+    variable: str = ""  # for a Python number: what the sum that takes it calls it
     before_weights: tuple[Stack, ...] = ()  # made it before it was weighted or averaged
     inference: Stack | None = None  # the line that entered inference mode, if it was made in that mode
+    alias_of: weakref.ref[Op] | None = None  # made the tensor with a history whose memory it shares
     own_counter = False  # a `.data` alias, whose writes torch doesn't see
     origin: tuple[events.Operation, bool] | None = None  # with deep=True: what made it non-finite, and whether NaN
     has_history = False
@@ -106,6 +108,7 @@ class Op(Trace):
     freed: Mark | None = None  # by the first backward that did
     retained: Mark | None = None
     watchers: tuple[weakref.ref[Any] | None, ...] = ()  # gradient hooks on its results, and results that retain theirs
+    passed: tuple[Trace | None, ...] = ()  # for a Function whose results are just its arguments: their traces
     region: Region | None = None
     kept: tuple[Kept, ...] = ()  # saves that no slot shows, or that torch won't check
 

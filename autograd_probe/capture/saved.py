@@ -15,7 +15,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals, sites, variables
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.records import Kept, Op, Region, Stored, Write, next_serial
+from autograd_probe.capture.records import OP, Kept, Op, Region, Stored, Write, next_serial
 from autograd_probe.capture.tensors import extent_of, shape_of, tensors_in, tensors_within
 from autograd_probe.capture.writes import fingerprint
 from autograd_probe.source.lines import Origin
@@ -82,9 +82,10 @@ class Saved(Part):
 
     def _is_older(self, tensor: Tensor, region: Region) -> bool:
         """Whether it is an activation from before the checkpoint, or a buffer."""
-        trace = self.tensors.trace(tensor)
-        if isinstance(trace, Op):
-            return trace.serial < region.serial
+        base = internals.base_of(tensor)
+        if (node := (tensor if base is None else base).grad_fn) is not None:
+            op = node.metadata.get(OP)  # none yet, for the result of the operation in progress
+            return op is not None and op.serial < region.serial
         running = self.thread.running
         stored = self.tensors.find(tensor)
         return running is not None and any(self.tensors.find(b) is stored for _, b in internals.own_buffers(running))
@@ -103,7 +104,7 @@ class Saved(Part):
                 if "_norm" not in operation.name and (write := _later_write(kept, operation.serial)):
                     assert run.mark
                     saved = self.described(operation, kept.storage, kept.shape, kept.version)
-                    run.suspicions.append(events.UntrackedWrite(run.mark.event, saved, write, "checkpoint"))
+                    run.deferred.append(events.UntrackedWrite(run.mark.event, saved, write, "checkpoint"))
 
     def note(self, op: Op, call: Call, outputs: list[Tensor], written: list[Tensor]) -> None:
         """What the operation's nodes won't show later."""
@@ -158,13 +159,14 @@ class Saved(Part):
                         counted.add(id(stored))
                         memory[op.module][id(stored)] = tensor.untyped_storage().nbytes()
                     changed, write = (False, None) if slot in _STATISTICS else _change(op, tensor, stored)
-                    if changed and (key := write.stack if write else op.stack) not in found:
+                    if changed and (key := write.stack if write else id(stored)) not in found:
                         saved = self.described(operation, stored, shape_of(tensor), internals.safe_version_of(tensor))
+                        saved.slot = slot
                         found[key] = events.UntrackedWrite(run.mark.event, saved, write)
-        run.suspicions += found.values()
-        if recorder.deep:
+        run.deferred += found.values()
+        if recorder.deep and counts:
             totals = {module: (count, sum(memory[module].values())) for module, count in counts.items()}
-            recorder.emit(events.SavedMemory(run.mark.event, totals))
+            run.deferred.append(events.SavedMemory(run.mark.event, totals))
 
     def _oldest(self, run: Run) -> int:
         assert run.graph
@@ -225,13 +227,13 @@ def _change(op: Op, tensor: Tensor, stored: Stored) -> tuple[bool, Write | None]
     later = [w for w in stored.writes or () if w.serial > op.serial and not w.tracked and w.address in (None, address)]
     for kept in op.kept:
         if kept.storage is stored and kept.fingerprint is not None and kept.extent == extent and extent is not None:
-            return kept.fingerprint != fingerprint(stored, tensor), next(iter(later), None)
+            return fingerprint(stored, tensor) not in (None, kept.fingerprint), next(iter(later), None)
     later = [write for write in later if write.address or _overlaps(write, extent, stored)]
     if not later:
         return False, None
     first = later[0]
     if first.fingerprint is not None:
-        return first.fingerprint != fingerprint(stored), first
+        return fingerprint(stored, tensor if first.address else None) not in (None, first.fingerprint), first
     return len(later) == 1 and first.optimizer is not None, first
 
 

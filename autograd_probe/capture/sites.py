@@ -83,6 +83,19 @@ def trampoline(frame: FrameType, line: Line) -> FunctionType:
     return FunctionType(code, frame.f_globals)
 
 
+def hide_detours(error: BaseException) -> None:
+    """Drop the two frames by which one of torch's functions went to the mode and was called again."""
+    entry = error.__traceback__
+    while entry is not None:
+        first = entry.tb_next
+        handler = first and first.tb_next
+        again = handler and handler.tb_next
+        is_detour = first and handler and again and handler.tb_frame.f_code is internals.HANDLER_CODE
+        if is_detour and first and again and again.tb_frame.f_code is first.tb_frame.f_code:
+            entry.tb_next = again
+        entry = entry.tb_next
+
+
 def hide_own_frames(error: BaseException) -> None:
     """Followed by a bare `raise`, this leaves the traceback as it would be without the probe."""
     entry: TracebackType | None = error.__traceback__

@@ -56,7 +56,7 @@ def links(
         for child in graph.children[number]:
             above[child] |= here
         if (op := graph.ops[number]) is not None and op.entering and plan.masks[number]:
-            entering.append((here, plan.masks[number], op.entering[0]))
+            entering += [(here, plan.masks[number], taint) for taint in op.entering]
     cut_off = {(term, share.cut.stack) for share in plan.flow.shares if share.cut for term in share.terms}
     for sources, mask, taint in entering:
         terms = sum(1 << bit for bit in indices(mask) if (plan.finest[bit], taint.stack) in cut_off)

@@ -124,7 +124,9 @@ class Tensors:
             if node is None:
                 return self.leaf(tensor)
             op: Op | None = node.metadata.get(OP)
-            return op if op is not None and op.owner is self.owner else self._adopt(node)
+            if op is None or op.owner is not self.owner:
+                return self._adopt(node)
+            return op.passed[tensor.output_nr] if op.passed else op
         if isinstance(tensor, nn.Parameter):
             return self.leaf(tensor).while_frozen
         return self.without_history(tensor)
@@ -179,7 +181,7 @@ class Tensors:
                 seen.update(fresh)
         op = Op()
         if earlier := top.metadata.get(OP):
-            vars(op).update(vars(earlier), leaves=(), entering=(), dead=(), gradients=None)
+            vars(op).update(vars(earlier), leaves=(), entering=(), dead=(), passed=(), gradients=None)
         op.owner, op.form = self.owner, (op.stack, type(top))
         combine(op, traces)
         top.metadata[OP] = op
@@ -207,14 +209,23 @@ def tensors_within(value: object, depth: int = 3) -> list[tuple[str, Tensor]]:
     return [(f"[{key!r}]{path}", tensor) for key, item in items for path, tensor in tensors_within(item, depth - 1)]
 
 
+def tensors_nested(values: Iterable[object], budget: int = 256) -> list[Tensor]:
+    """Those among the first entries of nested lists, as `torch.tensor` takes them."""
+    entries = list(values)
+    for entry in entries:
+        if isinstance(entry, (list, tuple)):
+            entries += entry[: max(budget - len(entries), 0)]
+    return [entry for entry in entries if isinstance(entry, Tensor)]
+
+
 def extent_of(tensor: Tensor) -> tuple[int, int] | None:
     """The bytes of its storage that a tensor covers, if it leaves no gaps."""
     if tensor.is_nested:
         return None
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.size(), tensor.stride(), strict=True))
     first, width = int(tensor.storage_offset()), tensor.element_size()
     return (first * width, (first + reach) * width) if reach <= tensor.numel() else None
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tuple(tensor.shape)
+    return () if tensor.is_nested else tuple(tensor.size())

@@ -69,6 +69,14 @@ class Namer:
                 found.append(Holder(op.chosen, Kind.VARIABLE, -1, False))
             whole = op.scalar or op.slot is not None
             ranked += [((0 if whole else position + 1, *h.rank[:3], position, h.kind), h) for h in found]
+        if (
+            not ranked
+            and piece.leaf
+            and piece.leaf.record
+            and piece.leaf.record.is_input
+            and not piece.leaf.record.anonymous
+        ):
+            return [Holder(piece.leaf.record.name, Kind.VARIABLE, 0, False)]
         return [holder for _, holder in sorted(ranked, key=lambda entry: entry[0])]
 
     def _depth_of_sum(self, piece: Piece, op: Op) -> int:
@@ -221,10 +229,12 @@ def _stack_of(piece: Piece) -> Stack | None:
         if op.stack in made and op.stack and op.stack.user and op.stack.library is None
         if op is piece.chain[-1] or op.kind.stem != "add"
     ]
-    return next(iter(proper or made), None)
+    return next(iter(proper or made), piece.leaf.cuts[0].stack if piece.leaf and piece.leaf.cuts else None)
 
 
 def _dead_holders(trace: Trace) -> list[Holder]:
+    if trace.variable:
+        return [Holder(trace.variable, Kind.VARIABLE, 0, False)]
     stacks = [trace.stack, *trace.before_weights] if trace.stack else []
     return next((list(found) for stack in stacks if (found := holders_of(stack))), [])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from autograd_probe.capture import internals
 from autograd_probe.capture.functions import Role
 from autograd_probe.capture.graph import Graph
-from autograd_probe.capture.records import Op, Trace
+from autograd_probe.capture.records import Leaf, Op, Trace
 
 MOST_PIECES = 20_000
 SMALL_SUBGRAPH = 12  # nodes: the most that a learned weight is made of
@@ -25,12 +25,15 @@ class Piece:
     zero: bool = False
     dead: Trace | None = None
     subtracted: bool = False
+    in_difference: bool = False
+    leaf: Leaf | None = None  # it is a leaf itself, such as a rewrapped number
     starts: list[int] = field(default_factory=list)  # for a vector's slot: the values written to it
 
 
 class Splitter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, leaves: list[Leaf]) -> None:
         self.graph = graph
+        self.leaves = dict(zip(graph.accumulators, leaves, strict=True))
         self.variables = dict(zip(graph.accumulators, graph.variables, strict=True))
         self.pieces: list[Piece] = []  # parents first
         self.cut_short = False
@@ -70,16 +73,19 @@ class Splitter:
                 piece.zero |= op.zero
                 operands = self._without_weight(piece, op, operands)
             elif role in (Role.SUM, Role.JOIN) and len(operands) + len(op.dead) > 1:
-                if op.scalar or self._are_terms(op, operands):
+                if op.scalar or self._are_terms(piece, op, operands):
                     dead = [Piece(None, dead=trace, subtracted=subtracted) for trace, subtracted in op.dead]
                     live = [Piece(operand) for operand in operands]
                     if op.kind.stem in ("sub", "subtract") and not any(part.subtracted for part in dead):
                         live[-1].subtracted = True
+                    for part in dead:
+                        part.in_difference = "sub" in op.kind.stem
                     return [*live, *dead]
                 break
             elif role not in (Role.SUM, Role.JOIN, Role.KEEP):
                 break
             number = operands[0] if len(operands) == 1 and graph.name_of(number) != "CopySlices" else None
+        piece.leaf = None if number is None else self.leaves.get(number)
         return []
 
     def _without_weight(self, piece: Piece, op: Op, operands: list[int]) -> list[int]:
@@ -103,15 +109,17 @@ class Splitter:
             found += self.graph.children[number]
         return True
 
-    def _are_terms(self, op: Op, operands: list[int]) -> bool:
+    def _are_terms(self, piece: Piece, op: Op, operands: list[int]) -> bool:
         """Sums of more than one number are also how a model mixes activations."""
         sources = [self._source(operand) for operand in operands]
         if all(source is not None and source.scalar for source in sources):
             return bool(sources) and (op.kind.role is Role.JOIN or not op.dead)
         if any(source is None or source.leaves for source in sources):
             return False
-        in_model = op.module is not None
-        if in_model and not all(source and _is_reduction(source) for source in sources):
+        reduced = all(source and _is_reduction(source) for source in sources)
+        if op.dead and not (reduced and op.kind.stem == "add"):  # a difference to a target
+            return False
+        if op.module is not None and not reduced and not _ends_in_same_module(piece, op):
             return False
         return op.kind.role is Role.JOIN or len(operands) < 2 or not self._related(*operands[:2])
 
@@ -170,6 +178,13 @@ class Splitter:
         while self.graph.ops[number] is op and len(self.graph.children[number]) == 1:
             number = self.graph.children[number][0]
         return number
+
+
+def _ends_in_same_module(piece: Piece | None, op: Op) -> bool:
+    """A module that goes on to reduce the sum to one number computes a loss, not a feature."""
+    while piece is not None and not any(above.scalar for above in piece.chain):
+        piece = piece.parent
+    return piece is not None and [above for above in piece.chain if above.scalar][-1].module is op.module
 
 
 def _is_reduction(op: Op) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import itertools
 import sys
 import types
@@ -31,7 +32,7 @@ class Variable(NamedTuple):
     rank: int
     name: str
     value: Any
-    line: Line  # where the frame that has it stands
+    line: Line | None  # where the frame that has it stands
     spelled: str = "self"
 
 
@@ -48,26 +49,33 @@ def frames(origins: tuple[Origin, ...], start: types.FrameType | None = None) ->
 
 def of_frame(frame: types.FrameType) -> dict[str, Any]:
     code = frame.f_code
-    if sys.version_info >= (3, 13) or not code.co_flags & 1:  # CO_OPTIMIZED: a function
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
-    # Here f_locals is a snapshot that would keep deleted tensors alive. It can't be emptied if the function may have
-    # it in hand, or if a debugger may write it back.
-    if frame.f_trace is not None or not _SNAPSHOT_USERS.isdisjoint(code.co_names):
+    # Here f_locals is a snapshot that would keep deleted tensors alive. A function that calls locals() may have it in
+    # hand, though pytest's rewritten assertions only glance at it.
+    if not _SNAPSHOT_USERS.isdisjoint(code.co_names) and "@pytest_ar" not in code.co_names:
         return {}
     snapshot = frame.f_locals
     found = dict(snapshot)
-    snapshot.clear()
+    if not inspect.isroutine(frame.f_trace):  # a debugger writes the snapshot back, and keeps one anyway
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
     return found
 
 
-def nearby(start: types.FrameType | None) -> Iterator[tuple[str, Any]]:
-    """The variables of the few innermost functions, and the attributes of `self`."""
+def nearby(start: types.FrameType | None) -> Iterator[tuple[str, Any, bool]]:
+    """The variables of the few innermost functions, and the fields of `self` and of records. True marks a field."""
     for frame in itertools.islice(frames((Origin.USER, Origin.LIBRARY), start), 3):
         for name, value in of_frame(frame).items():
             if name.isidentifier() and not name.startswith("_"):
-                yield name, value
-                if name == "self":
-                    yield from ((key, item) for key, item in _attributes(value) if not key.startswith("_"))
+                yield name, value, False
+                if name == "self" or _is_record(type(value)):
+                    yield from ((at[1:], item, True) for at, item in parts_of(value) if at[0] == "." and at[1] != "_")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_record(kind: type) -> bool:
+    return kind is types.SimpleNamespace or any(name in vars(kind) for name in ("__dataclass_fields__", "_fields"))
 
 
 def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
@@ -80,7 +88,7 @@ def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
             namespaces.setdefault(id(frame.f_globals), frame)
         if frame.f_code.co_name == "<module>":
             namespaces[id(frame.f_globals)] = frame
-        elif frame.f_code.co_flags & 1:
+        elif frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             for name, value in of_frame(frame).items():
                 queues[PASSING if name in passing else ASSIGNED].append((name, value, line, 0))
     for frame in namespaces.values():

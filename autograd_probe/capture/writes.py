@@ -13,7 +13,7 @@ from autograd_probe.capture import internals
 from autograd_probe.capture.functions import Role, has_plain_form
 from autograd_probe.capture.guard import Part
 from autograd_probe.capture.records import Leaf, Stored, Write, next_serial
-from autograd_probe.capture.tensors import extent_of
+from autograd_probe.capture.tensors import extent_of, shape_of
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Swap(NamedTuple):
     stored: Stored | None
     fingerprint: object
     gradient_of: list[tuple[Leaf, bool]]
+    extent: tuple[int, int] | None
 
 
 class Writes(Part):
@@ -118,7 +119,8 @@ class Writes(Part):
         leaf, stored = self.tensors.known_leaf(tensor), self.tensors.find(tensor)
         pending = stored is not None and self._may_be_saved(stored)
         gradient_of = self.recorder.gradients.owners_of(tensor, stored) if stored else []
-        return Swap(leaf, stored, fingerprint(stored) if stored and pending else None, gradient_of)
+        place = stored and extent_of(tensor)
+        return Swap(leaf, stored, fingerprint(stored, tensor) if stored and pending else None, gradient_of, place)
 
     def note_swap(self, call: Call) -> None:
         tensor, value = call.args
@@ -127,8 +129,10 @@ class Writes(Part):
         self.recorder.gradients.note_swap(swap, tensor, value, call.stack, serial)
         if swap.leaf is not None:
             self.tensors.move(swap.leaf, tensor)
+            if swap.leaf.record is not None:
+                swap.leaf.record.shape = shape_of(tensor)
         stored = self.tensors.stored(tensor)
-        if stored is None or stored is swap.stored:
+        if stored is None or (stored is swap.stored and extent_of(tensor) == swap.extent):
             return
         earlier = [write for write in (swap.stored and swap.stored.writes) or () if write.address is not None]
         version = internals.safe_version_of(tensor)
@@ -151,7 +155,7 @@ def fingerprint(stored: Stored, part: Tensor | None = None) -> object:
     """Equal for equal bytes, of the storage or of a part without gaps; None where they can't be read."""
     storage = stored()
     extent = (0, storage.nbytes()) if storage is not None and part is None else part is not None and extent_of(part)
-    if storage is None or not extent or storage.device.type == "meta" or extent[1] > storage.nbytes():
+    if storage is None or not extent or not _has_memory(storage) or extent[1] > storage.nbytes():
         return None
     try:
         with internals.undispatched():
@@ -163,8 +167,16 @@ def fingerprint(stored: Stored, part: Tensor | None = None) -> object:
             third = len(words) // 3  # sums of unequal parts notice most reorderings too
             sums = words[:third].sum(), words[third:].sum(), words[::17].sum()
             return *map(int, sums), *content[extent[0] : first].tolist(), *content[last : extent[1]].tolist()
-    except RuntimeError:  # a wrapper subclass has no memory of its own
+    except RuntimeError:
         return None
+
+
+def _has_memory(storage: torch.UntypedStorage) -> bool:
+    """A wrapper subclass's storage has a size and no address, and reading it would crash the process."""
+    try:
+        return storage.device.type != "meta" and storage.data_ptr() != 0
+    except RuntimeError:
+        return False
 
 
 def assigns_all(call: Call) -> bool:

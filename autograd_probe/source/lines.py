@@ -33,6 +33,8 @@ class Code:
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self.code = code
         self.origin = Origin.PROBE if code.co_qualname == TRAMPOLINE else _origin_of(code.co_filename)
+        if any(name.startswith("__compiled_fn") for name in code.co_names):
+            self.origin = Origin.TORCH  # torch.compile's rewrite of a function has its file, but not its lines
         self.file = code.co_filename
         self.text: list[str] = []
         self.lines: dict[int, Line] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import textwrap
 
 from autograd_probe.source.lines import Line
@@ -99,8 +100,12 @@ def without_cut(line: Line) -> str | None:
         if isinstance(tree.parents[node], ast.Attribute) and tree.parents[node].attr == "item":  # type: ignore[attr-defined]
             node = tree.parents[tree.parents[node]]  # type: ignore[assignment]
         kept = tree.text(method.value)
-        return _replaced(tree, node, f"({kept})" if _needs_brackets(tree, node, method.value) else kept)
-    return with_call_replaced(line, "{}")
+        code = _replaced(tree, node, f"({kept})" if _needs_brackets(tree, node, method.value) else kept)
+        return code and re.sub(r"^([\w.]+)\.data(?=\[)", r"\1", code)  # nor may its target be written through .data
+    callee = dotted(method) or ""
+    if callee.startswith("math."):
+        return _replaced(tree, method, callee.replace("math", "torch", 1))
+    return with_call_replaced(line, "{}") if callee in ("float", "int") else None
 
 
 def with_call_replaced(line: Line, template: str) -> str | None:
@@ -236,3 +241,28 @@ def with_stored_detached(line: Line) -> str | None:
     return _replaced(
         at[0], value, f"({text}).detach()" if isinstance(value, (ast.BinOp, ast.UnaryOp)) else f"{text}.detach()"
     )
+
+
+def stacked(line: Line) -> str | None:
+    """The statement at `line`, with `torch.stack` for a constructor that copies a list of tensors."""
+    at = expression_at(line)
+    if at is None or not isinstance(at[1], ast.Call) or not at[1].args:
+        return None
+    tree, rows = at[0], at[1].args[0]
+    if any(isinstance(node, ast.Constant) for row in ast.walk(rows) for node in getattr(row, "elts", ())):
+        return None  # stack takes no plain numbers
+    if isinstance(rows, ast.List) and all(isinstance(row, ast.List) for row in rows.elts):
+        return _replaced(
+            tree, at[1], f"torch.stack([{', '.join(f'torch.stack({tree.text(row)})' for row in rows.elts)}])"
+        )
+    return with_call_replaced(line, "torch.stack({})")
+
+
+def in_place(line: Line) -> str | None:
+    """`w -= x` for `w = w - x`."""
+    at = expression_at(line)
+    match at and at[0].statement(at[1]):
+        case ast.Assign(targets=[target], value=ast.BinOp(left, ast.Add() | ast.Sub() as sign, right)) if at:
+            if dotted(target) and dotted(target) == dotted(left):
+                return f"{dotted(target)} {'+' if isinstance(sign, ast.Add) else '-'}= {at[0].text(right)}"
+    return None

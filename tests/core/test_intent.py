@@ -28,7 +28,11 @@ opt_encoder.step()
 opt_heads.step()
 """
 WEIGHTS = {"label_loss": 1, "confusion_loss": -0.5, "rebuild_loss": 2}
-REACH = {"label_loss": ["encoder", "classifier"], "confusion_loss": ["encoder", "classifier"], "rebuild_loss": ["encoder", "decoder"]}
+REACH = {
+    "label_loss": ["encoder", "classifier"],
+    "confusion_loss": ["encoder", "classifier"],
+    "rebuild_loss": ["encoder", "decoder"],
+}
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -97,7 +101,9 @@ def test_strict_never_hides_the_users_exception(run):
     assert isinstance(outcome.error, KeyError)
 
 
-@pytest.mark.parametrize("as_target", [lambda m, o: m, lambda m, o: o, lambda m, o: m.parameters(), lambda m, o: [m.weight, "body.bias"]])
+@pytest.mark.parametrize(
+    "as_target", [lambda m, o: m, lambda m, o: o, lambda m, o: m.parameters(), lambda m, o: [m.weight, "body.bias"]]
+)
 def test_targets_of_each_kind(as_target):
     body, head = nn.Linear(2, 2), nn.Linear(2, 1)
     body_opt, head_opt = torch.optim.SGD(body.parameters(), lr=0.1), torch.optim.SGD(head.parameters(), lr=0.1)

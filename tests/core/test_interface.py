@@ -79,7 +79,9 @@ def test_names_can_be_overridden_before_and_after(step):
         loss.backward()
     p.name(sgd=step.optimizer, judge=step.model)
     assert [entry.name for entry in p.report.losses] == ["fit", "extra"]
-    assert [(u.optimizer, u.applied) for u in p.report.updates] == [("sgd", {"judge.weight": ["fit"], "judge.bias": ["fit"]})]
+    assert [(u.optimizer, u.applied) for u in p.report.updates] == [
+        ("sgd", {"judge.weight": ["fit"], "judge.bias": ["fit"]})
+    ]
     with pytest.raises(TypeError, match="takes a module, an optimizer or a loss, not int"):
         p.name(three=3)
 

@@ -49,14 +49,21 @@ def schedule(seed):
         if action < 0.4:
             terms = [f"term_{index}_{part}" for part in range(choose.randint(1, 2))]
             for term in terms:
-                lines += [f"{term} = ({choose.choice(FORWARDS)} + {choose.random()}).sin().mean()", f"record({term!r}, {term})"]
+                lines += [
+                    f"{term} = ({choose.choice(FORWARDS)} + {choose.random()}).sin().mean()",
+                    f"record({term!r}, {term})",
+                ]
             inputs = choose.choice(["", "", f"inputs=list({module}.parameters())"])
             lines.append(f"({' + '.join(terms)}).backward({inputs})")
         elif action < 0.7:
             lines.append(choose.choice(CLEARS + KEEPS).format(m=module))
         else:  # an optimizer for each step, so that the report keeps the steps apart
             name = f"optimizer_{index}"
-            lines += [f"{name} = torch.optim.SGD({module}.parameters(), lr=0)", f"look({name!r}, {module!r})", f"{name}.step()"]
+            lines += [
+                f"{name} = torch.optim.SGD({module}.parameters(), lr=0)",
+                f"look({name!r}, {module!r})",
+                f"{name}.step()",
+            ]
     return SETUP + "\n".join(lines)
 
 

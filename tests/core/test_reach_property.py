@@ -32,7 +32,10 @@ def program(seed):
         lines.append(f"h{index} = " + choose.choice(WAYS).format(module=choose.choice(modules), x=x, y=y))
     terms = [f"{name}_loss" for name in ("first", "second", "third")[: choose.randint(2, 3)]]
     for term in terms:
-        lines += [f"{term}_head = nn.Linear(3, 1).double()", f"{term} = {term}_head(h{choose.randint(2, 6)}).exp().mean()"]
+        lines += [
+            f"{term}_head = nn.Linear(3, 1).double()",
+            f"{term} = {term}_head(h{choose.randint(2, 6)}).exp().mean()",
+        ]
     weights = {term: choose.choice([1, 0.5, -2]) for term in terms}
     total = " + ".join(f"{weight} * {term}" for term, weight in weights.items())
     return "\n".join(lines), weights, f"\ntotal = {total}\ntotal.backward()"
@@ -51,7 +54,9 @@ def test_each_term_reaches_what_its_own_backward_does(seed, tmp_path):
     source = source.replace("REENTRANT", "True")
     report = run_source(tmp_path / "train.py", source + ending, {}).report
     for term in weights:
-        assert set(loss_named(report, term).reaches) == set(real_gradients(tmp_path / "one.py", source, f"{term}.backward()"))
+        assert set(loss_named(report, term).reaches) == set(
+            real_gradients(tmp_path / "one.py", source, f"{term}.backward()")
+        )
 
 
 @pytest.mark.parametrize("seed", range(30))

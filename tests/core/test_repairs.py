@@ -105,7 +105,11 @@ def test_code_in_place_of_a_line(case, place, tmp_path):
     ],
 )
 def test_code_after_a_line(case, place, tmp_path):
-    check(case, tmp_path, lambda finding, source: pasted(source, line_of(finding, source, place), code_of(finding), keep=True))
+    check(
+        case,
+        tmp_path,
+        lambda finding, source: pasted(source, line_of(finding, source, place), code_of(finding), keep=True),
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,7 +150,9 @@ def test_inputs_for_a_loss_that_follows_a_step(run):
 
 
 def test_the_sum_of_losses_that_share_a_graph(run):
-    variables = run(TWO_LOSSES + code_of(run(TWO_LOSSES + "body_loss.backward()\nhead_loss.backward()").finding)).variables
+    variables = run(
+        TWO_LOSSES + code_of(run(TWO_LOSSES + "body_loss.backward()\nhead_loss.backward()").finding)
+    ).variables
     torch.testing.assert_close(variables["body"][0].weight.grad, variables["wanted"]["both"])
 
 

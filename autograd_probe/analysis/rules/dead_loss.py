@@ -18,6 +18,7 @@ class Suspect(NamedTuple):
     cuts: list[events.Cut]
     reached: list[events.Parameter]
     backward: Stack
+    watched: bool  # hooks may hand its gradient on
 
 
 class DeadLoss(Rule):
@@ -38,9 +39,9 @@ class DeadLoss(Rule):
         for share in event.flow.shares:
             for term in share.terms if share.cut else ():
                 assert share.cut
-                found.setdefault(term, Suspect(term, [term.cut] if term.cut else [], [], event.stack)).cuts.append(
-                    share.cut
-                )
+                found.setdefault(
+                    term, Suspect(term, [term.cut] if term.cut else [], [], event.stack, event.watched)
+                ).cuts.append(share.cut)
         for share in event.flow.shares:
             for term in share.terms if share.state in (*ARRIVING, "excluded") else ():
                 suspect = found.get(term) or (self._suspects.get((term.name, term.stack)) if event.outer else None)
@@ -52,6 +53,10 @@ class DeadLoss(Rule):
 
     def on_hand_update(self, event: events.HandUpdate) -> None:
         self._trained.add(event.parameter)
+
+    def on_read(self, event: events.Read) -> None:
+        """The gradient of a detached copy may be carried on by hand, as for a loss that is computed in chunks."""
+        self._trained.update(parameter for parameter in event.parameters if parameter.is_input)
 
     def on_overwritten(self, event: events.Overwritten) -> None:
         self._trained.update([event.parameter] if any(source.owners for source in event.sources) else [])
@@ -68,7 +73,7 @@ class DeadLoss(Rule):
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         for suspect in self._suspects.values():
-            is_live = any(p.owners or p in self._trained for p in suspect.reached)
+            is_live = suspect.watched or any(p.owners or p in self._trained for p in suspect.reached)
             if not is_live and (cut := self._cut(suspect)) and cut.stack not in self._reported:
                 self.cuts.add(cut.stack)
                 yield self._finding(suspect, cut)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from autograd_probe import events
 from autograd_probe.analysis.ledger import Call, Dropped, Used
 from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.rules.unreached_parameter import UnreachedParameter
 from autograd_probe.analysis.wording import counted, listed, names_of, present, site, summary, where_beside
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
@@ -58,8 +59,15 @@ class GradientDiscarded(Rule):
         for history in self._lines.values():
             innocent = history.is_innocent or any(iteration < finished for iteration in history.used - history.wasted)
             count = history.count - sum(iteration >= finished for iteration in history.wasted)
-            if history.example and count > 0 and not innocent:
+            if history.example and count > 0 and not innocent and not self._is_effect(history.example[0]):
                 yield self._finding(*history.example, count, bool(history.used))
+
+    def _is_effect(self, call: Call) -> bool:
+        """A loss that is cut off from all that it should train leaves only gradient that is meant to be cleared."""
+        unreached = set(self.session.rule(UnreachedParameter).unreached())
+        if unreached and not any(parameter.owners for parameter in call.cleared):  # the optimizer has another model
+            return True
+        return any(share.cut and not unreached.isdisjoint(share.parameters) for share in call.flow.shares)
 
     def _finding(self, call: Call, clearing: events.Cleared, count: int, some_used: bool) -> Finding:
         loss, parameters = listed(root.name for root in call.flow.roots), call.cleared
@@ -74,5 +82,8 @@ class GradientDiscarded(Rule):
             ),
             parameters=names_of(parameters),
             losses=[root.name for root in call.flow.roots],
-            help=[f"clear once for each step: move {line} before the first backward() ({backward}), or after step()"],
+            help=[
+                f"clear once for each step: move {line} before the first backward() ({backward}), or after step()",
+                *(["or, if each backward() is meant to have its own step, step() after each"] if some_used else []),
+            ],
         )

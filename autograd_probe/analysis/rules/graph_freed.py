@@ -102,10 +102,14 @@ class GraphFreed(Rule):
         if earlier.stack.levels == later.stack.levels:
             if shared.recurs and shared.link:
                 return [reuse.detach_carried(shared)]
-            repairs = [
-                f"{made} ran once, and its graph serves one backward: compute {name} again before each backward()"
-            ]
-            return [*repairs, *self._if_constant(shared, name, "if it is not meant to train")]
+            repairs = [f"{made} ran once, and its graph serves one backward: compute {name} again before each"]
+            if not self.session.stepped_since(None, earlier.serial):
+                repairs.append(
+                    with_code("or keep the graph", line and rewrites.with_keyword(line, "retain_graph", "True"))
+                )
+            if _reached(later) - set(shared.below):
+                repairs += self._if_constant(shared, name, "if it is not meant to train")
+            return repairs
         return self._between_two_losses(failure, shared, name)
 
     def _if_constant(self, shared: events.Reuse, name: str, condition: str) -> list[str]:
@@ -128,8 +132,8 @@ class GraphFreed(Rule):
             return [with_code(prose, found[1])]
         if not stepped:
             return [f"if {first} is not meant to train {summary(shared.below)}, give it {name}.detach()"]
-        reached = [p for share in later.flow.shares if share.state == "reached" for p in share.parameters]
-        if set(reached) - set(shared.below):
+        reached = _reached(later)
+        if reached - set(shared.below):
             terms = listed(term.name for term in failure.terms)
             return [
                 *self._if_constant(shared, name, f"if {terms} is not meant to train"),
@@ -143,3 +147,7 @@ class GraphFreed(Rule):
                 with_code("or keep one forward, and send each loss to its own parameters before any step", calls)
             )
         return repairs
+
+
+def _reached(backward: events.Backward) -> set[events.Parameter]:
+    return {parameter for share in backward.flow.shares if share.state == "reached" for parameter in share.parameters}

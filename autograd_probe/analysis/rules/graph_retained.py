@@ -11,8 +11,19 @@ class GraphRetained(Rule):
     code = "graph-retained"
     rank = 10
 
+    _unused: events.GraphsRetained | None = None  # a later backward may yet run through them
+
     def on_graphs_retained(self, event: events.GraphsRetained) -> None:
-        self.report_once(event.created, lambda: self._finding(event))
+        if event.is_certain:
+            self.report_once(event.created, lambda: self._finding(event))
+        else:
+            self._unused = event
+
+    def on_graphs_used(self, event: events.GraphsUsed) -> None:
+        self._unused = None
+
+    def verdicts(self, is_final: bool) -> list[Finding]:
+        return [self._finding(self._unused)] if self._unused else []
 
     def _finding(self, event: events.GraphsRetained) -> Finding:
         holder = event.container or "something"

@@ -45,7 +45,11 @@ class InplaceModified(Rule):
             losses=[term.name for term in failure.terms],
             help=self._repairs(failure, write, name) if write else [self._widen(failure)],
         )
-        if saved.operation is None:
+        if saved.node == "CompiledFunction":
+            finding.notes.append(
+                "it was saved inside a compiled region; run once with TORCHDYNAMO_DISABLE=1 for the line"
+            )
+        elif saved.operation is None:
             node = f" by {saved.node}" if saved.node else ""
             finding.notes.append(
                 f"the tensor, {list(saved.shape)}, was saved{node} before the block, or in code that it can't see"

@@ -32,13 +32,16 @@ class NonfiniteGradient(Rule):
         if found is not None and (step.scale is None or step.scale < 1):
             self.report_once(None, lambda: self._finding(found, step))
 
-    def _finding(self, found: events.NonfiniteGradient, step: events.Step) -> Finding:
-        optimizer, origin = self.session.name_of(step.optimizer), found.origin
-        message = f"{optimizer}.step() applied NaN or infinity to {summary(found.parameters)}"
-        if step.skipped:
-            message = (
-                f"the scaler keeps skipping {optimizer}.step(): the gradient is not finite even at a scale below 1"
-            )
+    def on_hand_update(self, update: events.HandUpdate) -> None:
+        found, self._found = self._found, None
+        if found is not None:
+            self.report_once(None, lambda: self._finding(found, update))
+
+    def _finding(self, found: events.NonfiniteGradient, step: events.Step | events.HandUpdate) -> Finding:
+        who = f"{self.session.name_of(step.optimizer)}.step()" if isinstance(step, events.Step) else "an update by hand"
+        message, origin = f"{who} applied NaN or infinity to {summary(found.parameters)}", found.origin
+        if isinstance(step, events.Step) and step.skipped:
+            message = f"the scaler keeps skipping {who}: the gradient is not finite even at a scale below 1"
         repair = "no operation's backward was seen to make it: check gradient hooks, and code that changes .grad"
         if origin is not None:
             message += f"; it began in the backward of {operation_name(origin.name)}"
@@ -50,7 +53,7 @@ class NonfiniteGradient(Rule):
             message,
             sites=present(
                 operation_site(origin, "origin", "its backward turned a finite gradient into NaN or infinity"),
-                site(step.stack, "step", f"in iteration {self.session.clock.steps[step.optimizer] - 1}"),
+                site(step.stack, "step", f"in iteration {self.session.clock.iterations - 1}"),
             ),
             parameters=names_of(found.parameters),
             help=[repair],

@@ -12,7 +12,7 @@ class StaleGradient(Rule):
     rank = 6
 
     def setup(self) -> None:
-        self.optimizers: set[events.Optimizer] = set()  # those that it has happened to
+        self._latest_backward = 0
         self._parameters: list[events.Parameter] = []
         self._first: tuple[events.Step | events.HandUpdate, Deposit] | None = None
 
@@ -33,6 +33,7 @@ class StaleGradient(Rule):
 
     def on_backward(self, event: events.Backward) -> None:
         self._flush()
+        self._latest_backward = event.serial
 
     def verdicts(self, is_final: bool) -> list[Finding]:
         self._flush()
@@ -43,7 +44,6 @@ class StaleGradient(Rule):
             (step, deposit), parameters = self._first, self.session.unignored(self.code, self._parameters)
             self._first, self._parameters = None, []
             if parameters:
-                self.optimizers.update([step.optimizer] if isinstance(step, events.Step) else [])
                 # Optimizers that one loop steps have one cause.
                 self.report_once(step.stack, lambda: self._finding(step, deposit, parameters))
 
@@ -55,6 +55,16 @@ class StaleGradient(Rule):
         if isinstance(step, events.Step):
             who = f"{self.session.name_of(step.optimizer)}.step()"
             repair = f"clear all that it owns between any two of its steps, such as after {where(step.stack)}:\n{spelled(step.optimizer)}.zero_grad()"
+            if (
+                deposit.step
+                and deposit.step.stack.levels != step.stack.levels
+                and self._latest_backward < deposit.step.serial
+            ):
+                repair = (
+                    f"{where(deposit.step.stack, step.stack)} has already stepped on it: remove one of the two steps"
+                )
+            if step.again:
+                repair = f"start the closure with:\n{spelled(step.optimizer)}.zero_grad()"
             if isinstance(deposit.step, events.Step) and deposit.step.optimizer is not step.optimizer:
                 other = self.session.name_of(deposit.step.optimizer)
                 repair = f"{other} owns {part} too: give it to one optimizer only, or clear its gradient after {other}.step()"

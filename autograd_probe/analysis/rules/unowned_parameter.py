@@ -42,7 +42,7 @@ class UnownedParameter(Rule):
         for optimizer in steps:
             for root in {parameter.module.root for parameter in optimizer.parameters if parameter.module}:
                 owners[root].append(optimizer)
-        unreached = next(rule for rule in self.session.rules.values() if isinstance(rule, UnreachedParameter))
+        unreached = self.session.rule(UnreachedParameter)
         told = {parameter.successor for parameter in unreached.unreached()}
         groups: dict[Reason, list[events.Parameter]] = collections.defaultdict(list)
         for parameter in self.session.unignored(self.code, self._again) if steps else ():

@@ -50,7 +50,7 @@ class UnreachedParameter(Rule):
         return [] if self.session.has_failed else self.session.unignored(self.code, found)
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
-        dead = next(rule for rule in self.session.rules.values() if isinstance(rule, DeadLoss))
+        dead = self.session.rule(DeadLoss)
         routed = {_container_of(parameter) for parameter in self._waiting if parameter in self._served} - {None}
         groups = collections.defaultdict(list)
         for parameter in self.unreached():
@@ -82,6 +82,9 @@ class UnreachedParameter(Rule):
         elif successors:
             finding.notes.append(f"{summary(successors)} has taken its place, and {owners} does not own that")
             finding.help = [f"build {spelled(step.optimizer)} after the replacement"]
+        elif self._served and not any(parameter.owners for parameter in self._served):
+            finding.notes.append(f"the losses reach only {summary(self._served)}, which no optimizer owns")
+            finding.help = [f"build {spelled(step.optimizer)} from the parameters of the model that runs"]
         elif is_idle:
             finding.notes.append(
                 "others in its container get a gradient only in some iterations, so it may just be idle"

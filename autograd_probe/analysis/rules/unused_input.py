@@ -4,7 +4,7 @@ from autograd_probe import events
 from autograd_probe.analysis import cut_wording
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.wording import listed, loss_of, names_of, operation_site, present, site, summary, where
-from autograd_probe.report import Finding
+from autograd_probe.report import Finding, PathNode
 
 
 class UnusedInput(Rule):
@@ -39,4 +39,10 @@ class UnusedInput(Rule):
             ]
             if not failure.seen:
                 finding.help.insert(0, "widen the block to include the forward, to see where the path was cut")
+        if len(finding.sites) > 1:
+            cause = cut_wording.cause(failure.cuts[0]) if failure.cuts else "a new tensor"
+            finding.path = [
+                PathNode(0, "loss", output, site=finding.sites[-1], next=[1]),
+                PathNode(1, "cut", cause, f"hides {name}", finding.sites[0]),
+            ]
         return finding

@@ -1,6 +1,6 @@
 """The loss is detached and told to require grad, which silences the error and trains nothing.
 
-expect: unreached-parameter
+expect: dead-loss
 parameters: model.*
 """
 
