@@ -112,7 +112,10 @@ def main():
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Anomaly Detection")
     torch.set_num_threads(1)
-    print(f"{'workload':27} {'plain':>9} {'probe':>6} {'quartiles':>11} {'limit':>6} {'anomaly':>8} {'with check_nan':>15}")
+    print(
+        f"{'workload':27} {'plain':>9} {'probe':>6} {'quartiles':>11} "
+        f"{'limit':>6} {'anomaly':>8} {'with check_nan':>15}"
+    )
     missed = False
     for name, (make, steps, baseline, probed, limit, others) in ROWS.items():
         if options.rows and not any(part in name for part in options.rows):
@@ -121,7 +124,9 @@ def main():
         variants = {"plain": baseline, "probe": probed, **({} if options.no_anomaly else others)}
         seconds, found = ratios(make(), steps, variants, options.rounds, name)
         low, middle, high = statistics.quantiles(found.pop("probe"), n=4)
-        rest = "".join(f"{statistics.median(each):{width}.2f}×" for each, width in zip(found.values(), (8, 15), strict=False))
+        rest = "".join(
+            f"{statistics.median(each):{width}.2f}×" for each, width in zip(found.values(), (8, 15), strict=False)
+        )
         missed |= middle > limit
         line = f"{name:27} {seconds * 1e3:6.1f} ms {middle:5.2f}× {low:6.2f}–{high:.2f} {limit:5.2f}×{rest}"
         print(line + ("  over the limit" if middle > limit else ""), flush=True)

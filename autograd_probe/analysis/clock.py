@@ -12,6 +12,7 @@ class Clock:
         self.latest: dict[events.Optimizer, int] = {}  # the serial of each one's latest step
         self.rounds = 0
         self._most = 0
+        self._reached: dict[events.Optimizer, int] = {}
         self._round_is_open = False
 
     @property
@@ -24,7 +25,9 @@ class Clock:
         if not event.again:
             self.steps[event.optimizer] += 1
             self.skips[event.optimizer] += event.skipped
-            self._most = max(self._most, self.steps[event.optimizer])
+            # One that joins later, as in a second phase, goes on from where the others are.
+            self._reached[event.optimizer] = self._reached.get(event.optimizer, max(self._most - 1, 0)) + 1
+            self._most = max(self._most, self._reached[event.optimizer])
 
     def on_hand_update(self, event: events.HandUpdate) -> None:
         self.rounds += not self._round_is_open

@@ -7,9 +7,9 @@ from autograd_probe.analysis.wording import cut_site, operation_name, summary, w
 from autograd_probe.report import Site
 from autograd_probe.source import rewrites
 
-_COMPARISONS = frozenset("gt ge lt le eq ne equal greater less".split())
-_CASTS = frozenset("long int short byte char bool to type type_as".split())
-_CHOICES = frozenset("argmax argmin argsort max min sort topk multinomial".split())
+_COMPARISONS = frozenset(["gt", "ge", "lt", "le", "eq", "ne", "equal", "greater", "less"])
+_CASTS = frozenset(["long", "int", "short", "byte", "char", "bool", "to", "type", "type_as"])
+_CHOICES = frozenset(["argmax", "argmin", "argsort", "max", "min", "sort", "topk", "multinomial"])
 
 
 def cause(cut: events.Cut) -> str:
@@ -69,26 +69,28 @@ def repair(cut: events.Cut) -> str:
         case "detach" if cut.stack and cut.stack.passes("/nn/modules/module.py", "state_dict"):
             return "state_dict() detaches: use parameters() or named_parameters()"
         case "detach" | "data":
-            return with_code("keep the history", line and rewrites.without_cut(line)) if line else "remove it"
+            return with_code("keep the history", rewrites.without_cut(line) if line else None)
         case "number" if operation == "float" and line and rewrites.gathers(line):
             return with_code("join the tensors without copying", rewrites.stacked(line))
         case "number":
             return with_code(
-                "keep it a tensor, and take the number only for logging", line and rewrites.without_cut(line)
+                "keep it a tensor, and take the number only for logging", rewrites.without_cut(line) if line else None
             )
         case "numpy":
             return "compute this with torch functions on the tensor itself, without detach() or numpy()"
         case "rewrap" if cut.from_many:
-            code = line and rewrites.stacked(line)
+            code = rewrites.stacked(line) if line else None
             return with_code("join the tensors without copying", code)
         case "rewrap":
-            return with_code("use the computed tensor as it is", line and rewrites.with_call_replaced(line, "{}"))
+            return with_code(
+                "use the computed tensor as it is", rewrites.with_call_replaced(line, "{}") if line else None
+            )
         case "copy":
             return (
                 "copy with clone(), which keeps the history:\n{name: p.clone() for name, p in model.named_parameters()}"
             )
         case "discrete" if operation in _CASTS:
-            return with_code("stay in floating point", line and rewrites.without_cut(line))
+            return with_code("stay in floating point", rewrites.without_cut(line) if line else None)
         case "discrete" if operation in _CHOICES:
             return (
                 f"train on the scores from before {operation}, with a loss such as cross_entropy; keep this as a metric"
@@ -96,14 +98,14 @@ def repair(cut: events.Cut) -> str:
         case "discrete":
             return "train on the values from before this line, such as probabilities; keep this as a metric"
         case "grad":
-            code = line and rewrites.with_keyword(line, "create_graph", "True")
+            code = rewrites.with_keyword(line, "create_graph", "True") if line else None
             return with_code("make the gradient itself differentiable", code)
         case "gradient":
             return "take the gradient with torch.autograd.grad(..., create_graph=True), not from .grad"
         case "grad-mode" if _is_sampling(cut):
             return "draw with rsample(), or train on log_prob() of the sample"
         case "function" if _is_checkpoint(cut):
-            code = line and rewrites.with_keyword(line, "use_reentrant", "False")
+            code = rewrites.with_keyword(line, "use_reentrant", "False") if line else None
             return with_code("use the non-reentrant checkpoint, which sees the parameters inside", code)
         case "function":
             return "pass the parameters to apply() as arguments, so that autograd sees them"

@@ -46,7 +46,7 @@ class Intent:
 
     def keys_of(self, term: events.Term | None) -> list[str]:
         """Those of the term and the sums above it. The first says what it may train."""
-        keys = []
+        keys: list[str] = []
         while term is not None:
             keys += filter(None, [self.key_of(term)])
             term = term.parent

@@ -78,7 +78,7 @@ class Losses:
             (
                 tuple((e.name, e.stack) for e in fact.terms.finest),
                 fact.state,
-                fact.by and fact.by.name,
+                fact.by.name if fact.by else None,
                 fact.stack,
                 fact.cut,
                 *(p.name for p in parameters),
@@ -115,14 +115,16 @@ class Losses:
             for term in root.family():
                 self.entry(term).parts.update(dict.fromkeys(map(self.entry, term.parts)))
         for share in flow.shares:
-            key = share.cut and (share.cut.stack, share.cut.at if share.cut.stack is None else None)
+            key = (share.cut.stack, share.cut.at if share.cut.stack is None else None) if share.cut else None
             if key and share.cut:
                 self.cuts.setdefault(key, share.cut)
             if share.state not in ARRIVING:
                 at = stack if share.state == "excluded" else None
                 self._note(Fact(self._terms(share), share.state, stack=at, cut=key), share.parameters)
         for link in flow.links:
-            _, entries = self.links.setdefault((link.source, link.target, link.cut and link.cut.stack), (link, {}))
+            _, entries = self.links.setdefault(
+                (link.source, link.target, link.cut.stack if link.cut else None), (link, {})
+            )
             entries.update(dict.fromkeys(map(self.entry, link.terms)))
         self.limits.update(dict.fromkeys(flow.limits))
         if measured := self._measured.pop(flow, None):
@@ -147,7 +149,7 @@ class Losses:
 
     def on_applied(self, event: Applied) -> None:
         step = event.step if isinstance(event.step, events.Step) else None
-        by, state = step and step.optimizer, "skipped" if step and step.skipped else "applied"
+        by, state = step.optimizer if step else None, "skipped" if step and step.skipped else "applied"
         for deposit in event.deposits:
             if deposit.share.state != "weight-0":
                 entries = self._terms(deposit.share)
@@ -160,7 +162,7 @@ class Losses:
     def on_dropped(self, event: Dropped) -> None:
         for deposit in event.deposits:
             if deposit.share.state == "reached":
-                stack = event.clearing and event.clearing.stack
+                stack = event.clearing.stack if event.clearing else None
                 self._note(
                     Fact(self._terms(deposit.share), "cleared" if stack else "reached", stack=stack), event.parameters
                 )

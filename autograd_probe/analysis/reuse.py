@@ -21,7 +21,7 @@ def shared_name(reuse: events.Reuse) -> str:
     names = shared_names(reuse)
     used = reuse.link.stack.levels if reuse.link else ()
     mentioned = [name for line in used for name in names if rewrites.mentions(line, name)]
-    return next(iter(mentioned or names), f"the result of {where(reuse.maker and reuse.maker.stack)}")
+    return next(iter(mentioned or names), f"the result of {where(reuse.maker.stack if reuse.maker else None)}")
 
 
 def detached_at(stack: Stack | None, reuse: events.Reuse) -> tuple[int, str] | None:
@@ -44,6 +44,6 @@ def detach_carried(reuse: events.Reuse) -> str:
         return f"{container} keeps tensors from before the last backward: empty it after each, or store them detached"
     if reuse.maker and reuse.link and reuse.maker.stack is reuse.link.stack and reuse.maker.name.strip("_") == "add":
         return f"{name} still includes the losses from before the last backward: start it again from 0 after each"
-    if found := detached_at(reuse.link and reuse.link.stack, reuse):
+    if found := detached_at(reuse.link.stack if reuse.link else None, reuse):
         return with_code(f"{prose} on line {found[0]}", found[1])
     return f"{prose} where it is stored, or compute it again for each backward"

@@ -31,7 +31,7 @@ def schedule(intent: Intent) -> list[str]:
                 continue
             done.add((term.name, term.stack))
             target = list(intent.target(key[0])) if key else None
-            call = calls.setdefault(target and frozenset(target), Call(target))
+            call = calls.setdefault(frozenset(target) if target else None, Call(target))
             call.summands.append(term.summand or term.spelled or term.name)
             call.paths |= paths
             guessed += [] if term.summand else [term.name]

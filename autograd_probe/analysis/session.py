@@ -45,7 +45,7 @@ class Session:
     def receive(self, event: object) -> None:
         handlers = self._handlers.get(type(event))
         if handlers is None:
-            name = _handler_name(type(event))
+            name = _handler_name(type(event).__name__)
             followers = (self, self.clock, self.losses, self.ledger, self.timeline, *self.rules.values())
             handlers = self._handlers[type(event)] = [getattr(each, name) for each in followers if hasattr(each, name)]
         for handler in handlers:
@@ -71,7 +71,7 @@ class Session:
         if backward := failure.interrupted:
             if backward.accumulates or not self.losses.any_backward:
                 self.losses.note_paths(backward, "reached")
-        name = _handler_name(type(failure)).replace("on_", "explain_", 1)
+        name = _handler_name(type(failure).__name__).replace("on_", "explain_", 1)
         finding: Finding = next(getattr(rule, name) for rule in self.rules.values() if hasattr(rule, name))(failure)
         key = tuple((site.file, site.line) for site in finding.sites)
         self.findings.pop((finding.code, key), None)  # the latest error comes first
@@ -166,6 +166,6 @@ class Session:
 
 
 @functools.cache
-def _handler_name(kind: type) -> str:
+def _handler_name(kind: str) -> str:
     """`on_hand_update` for HandUpdate."""
-    return "on" + re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", kind.__name__)
+    return "on" + re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", kind)

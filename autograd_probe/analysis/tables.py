@@ -126,12 +126,12 @@ class Tables:
         return {p.name: value for p, value in values.items() if p in self.order and math.isfinite(value)}
 
     def _fill_edges(self, result: report.Report) -> None:
-        known = {entry.name for entry in (*result.modules, *result.parameters)}
+        known = {module.name for module in result.modules} | {parameter.name for parameter in result.parameters}
         for link, entries in self.losses.links.values():
             source = link.source.name if link.source else ""
             if link.target.name in known and (not source or source in known):
                 losses = list({self.names[entry]: None for entry in entries})
-                cut = link.cut and wording.cut_site(link.cut)
+                cut = wording.cut_site(link.cut) if link.cut else None
                 result.edges.append(
                     report.Edge(source, link.target.name, losses, cut, link.target in self.losses.freed)
                 )

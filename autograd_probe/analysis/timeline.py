@@ -137,7 +137,13 @@ class Timeline:
 
     def _described(self, moment: Moment, name_of: Callable[[events.Optimizer], str]) -> report.Moment:
         kind, subject, stack, detail = moment.key
-        name = name_of(subject) if isinstance(subject, events.Optimizer) else getattr(subject, "name", subject)
+        name = (
+            name_of(subject)
+            if isinstance(subject, events.Optimizer)
+            else subject
+            if isinstance(subject, str)
+            else subject.name
+        )
         if kind in ("backward", "grad") and stack in self._memory:
             detail += f" ({_size(self._memory[stack])} of saved tensors)"
         return report.Moment(kind, name, detail, wording.site(stack), moment.repeats, moment.role)

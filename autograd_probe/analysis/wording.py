@@ -27,7 +27,7 @@ def site_at(line: Line, role: str, label: str = "", module: str = "") -> Site:
 
 
 def operation_site(operation: events.Operation | None, role: str, label: str) -> Site | None:
-    return operation and site(operation.stack, role, label, operation.module)
+    return site(operation.stack, role, label, operation.module) if operation else None
 
 
 def cut_site(cut: events.Cut, label: str = "") -> Site | None:
@@ -58,7 +58,7 @@ def _excerpt(line: Line) -> Excerpt:
 
 def where(stack: Stack | None, beside: Stack | None = None) -> str:
     """`line 27`, with the file's name if `beside` is in another."""
-    line = stack and stack.user
+    line = stack.user if stack else None
     if line is None:
         return "an unknown line"
     if beside is None or beside.user is None or beside.user.file == line.file:

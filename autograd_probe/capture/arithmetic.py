@@ -12,6 +12,7 @@ from torch import Tensor
 from autograd_probe.capture import internals, variables
 from autograd_probe.capture.functions import OTHER, Role
 from autograd_probe.capture.guard import Part
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.records import OP, Op, Trace
 from autograd_probe.source.lines import Stack
 from autograd_probe.source.syntax import expression_at
@@ -123,7 +124,7 @@ class Arithmetic(Part):
 
 def _latest(container: dict[Any, Any]) -> list[tuple[Any, Any]]:
     """The entries back to the first that has a label, so that a growing dict isn't read again and again."""
-    entries = []
+    entries: list[tuple[Any, Any]] = []
     for key in reversed(dict.keys(container)):
         item = dict.__getitem__(container, key)
         op = _op_of(item)
@@ -139,9 +140,9 @@ def _op_of(value: object) -> Op | None:
     if not value.requires_grad or value.dim() > 1:
         return None
     may_be_stale = internals.base_of(value) is not None and internals.safe_version_of(value)
-    if may_be_stale or value.grad_fn is None:
+    if may_be_stale or grad_fn_of(value) is None:
         return None
-    op: Op | None = value.grad_fn.metadata.get(OP)
+    op: Op | None = grad_fn_of(value).metadata.get(OP)
     return op
 
 

@@ -17,6 +17,7 @@ from autograd_probe.capture import internals, sites
 from autograd_probe.capture.flow import Plan, Planner
 from autograd_probe.capture.graph import Graph, behind_passing
 from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.records import OP, Leaf, Mark, Op, Region, Taint, Trace, combine, next_serial
 from autograd_probe.source.lines import Stack
 
@@ -250,11 +251,11 @@ class Backward(Part):
                 if not run.creates_graph:
                     trace.cuts = (Taint("grad", run.stack, "grad", trace.fed, trace.last), *trace.cuts[:4])
                 self.tensors.remember(result, trace)
-            elif result.grad_fn is not None and OP not in result.grad_fn.metadata:
+            elif grad_fn_of(result) is not None and OP not in grad_fn_of(result).metadata:
                 trace.name, trace.owner = "grad", self.tensors.owner
                 trace.first, trace.last_node, trace.serial = run.first, last, run.mark.event.serial
                 trace.form = (run.stack,)
-                result.grad_fn.metadata[OP] = trace
+                grad_fn_of(result).metadata[OP] = trace
 
 
 def node_of(value: Tensor | GradientEdge) -> internals.Node:
@@ -263,7 +264,7 @@ def node_of(value: Tensor | GradientEdge) -> internals.Node:
     if not value.requires_grad:
         return None
     try:
-        return value.grad_fn or get_gradient_edge(value).node
+        return grad_fn_of(value) or get_gradient_edge(value).node
     except (AssertionError, AttributeError):  # a view taken under no_grad, or what torch.func.vjp left, has no node
         return None
 

@@ -19,7 +19,22 @@ if TYPE_CHECKING:
     from autograd_probe.capture.recorder import Recorder
 
 _SPOILED = re.compile(r"\[\S+ \[([\d, ]*)\]\].*? is at version (\d+); expected version (\d+)", re.S)
-_VIEWS = frozenset("T Transpose Permute View Expand Squeeze Unsqueeze Select Slice Alias ReshapeAlias Split".split())
+_VIEWS = frozenset(
+    [
+        "T",
+        "Transpose",
+        "Permute",
+        "View",
+        "Expand",
+        "Squeeze",
+        "Unsqueeze",
+        "Select",
+        "Slice",
+        "Alias",
+        "ReshapeAlias",
+        "Split",
+    ]
+)
 # Which argument a slot holds
 _POSITIONS = {
     "self": 0,
@@ -46,7 +61,7 @@ class BrokenGraph:
     def _errors(self, number: int) -> dict[str, str]:
         """What each slot raises. Unpacking under hooks would run them, and torch checks nothing there."""
         node, op, found = self.graph.nodes[number], self.graph.ops[number], {}
-        for slot in internals.saved_slots(type(node)) if op is None or op.region is None else ():
+        for slot in internals.saved_slots(node) if op is None or op.region is None else ():
             if not any(map(internals.is_hooked, internals.raw_saved(node, slot))):
                 try:
                     internals.unpack(node, slot)
@@ -67,7 +82,7 @@ class BrokenGraph:
             number, slot = slots[0]
             stored = self._storage_in(number, slot, message, shape, now)
             op = self.graph.ops[number]
-            operation, serial = op and op.described(), op.serial if op else 0
+            operation, serial = op.described() if op else None, op.serial if op else 0
         elif hidden := self._hidden(shape, version):
             number, stored, operation = hidden
             serial = operation.serial
@@ -75,7 +90,7 @@ class BrokenGraph:
         saved = self.recorder.saved.described(operation, stored, shape, version)
         saved.slot, saved.node = slot, "" if number is None else self.graph.name_of(number)
         self.recorder.saved.add_name(saved, stored)
-        write = stored and spoiler(stored, version, serial)
+        write = spoiler(stored, version, serial) if stored else None
         path = [] if number is None else self.graph.path_to(number)
         unsafe = set(self.graph.below(*broken))
         leaves = zip(self.graph.accumulators, self.run.leaves, self.plan.groups, strict=True)
@@ -135,7 +150,7 @@ class BrokenGraph:
         return events.Freed(
             self.run.stack,
             self.mark.event,
-            op and op.described(),
+            op.described() if op else None,
             self._reuse(path, freed=True),
             self.plan.terms_in(mask),
             self._route(path),
@@ -168,7 +183,7 @@ class BrokenGraph:
     def _earlier(self, number: int, freed: bool) -> Mark | None:
         """The mark of an earlier backward that freed the node, or retained it."""
         op = self.graph.ops[number]
-        mark = op and (op.freed if freed else op.retained)
+        mark = None if op is None else op.freed if freed else op.retained
         return None if mark is self.mark else mark
 
     def _reuse(self, path: list[int], freed: bool) -> events.Reuse | None:
@@ -183,8 +198,8 @@ class BrokenGraph:
             leaves = zip(graph.accumulators, self.run.leaves, strict=True)
             return events.Reuse(
                 mark.event,
-                link and link.described(),
-                maker and maker.described(),
+                link.described() if link else None,
+                maker.described() if maker else None,
                 mark.first_use.get((maker.stack, maker.module)) if maker else None,
                 _names_of_result(maker),
                 several=maker is not None and maker.name == "lstm",

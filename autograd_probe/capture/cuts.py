@@ -13,6 +13,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.functions import Role
 from autograd_probe.capture.guard import Part
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.records import OP, Op, Taint, Trace, combine, merged_cuts, merged_gradients
 from autograd_probe.source.dataflow import flows
 from autograd_probe.source.lines import Stack
@@ -96,7 +97,7 @@ class Cuts(Part):
         source = call.inputs[0]
         if kind == "discrete" or not source.requires_grad or internals.base_of(source) is not None:
             return taint._replace(related=(call.traces[0].stack,)) if kind != "discrete" else taint
-        if (node := source.grad_fn) is None:
+        if (node := grad_fn_of(source)) is None:
             return taint
         made = node.metadata.get(OP)
         near = [node, *(child for child, _ in node.next_functions if child is not None)]

@@ -211,10 +211,10 @@ class Planner:
         dead = [(bit, piece.dead) for bit, each in enumerate(finest) for piece in each.pieces if piece.dead]
         flow.links = stations.links(self.recorder, graph, self.leaves, plan, seeds, dead)
         running = [op for number in plan.runs if (op := graph.ops[number])]
-        running.sort(key=lambda op: -op.serial)
+        running.sort(key=operator.attrgetter("serial"), reverse=True)
         flow.models = list({op.module.root: None for op in running if op.module and op.leaves})
         flow.criteria = list({op.stack: None for op in running if op.kind.is_criterion and op.stack})
-        for number in sorted(plan.runs, key=lambda n: op.serial if (op := graph.ops[n]) else 0):
+        for number in sorted(plan.runs, key=graph.serial_of):
             user = graph.ops[number]
             for child in graph.children[number]:
                 if user is not None and (maker := graph.ops[child]) is not None and maker is not user:

@@ -55,8 +55,28 @@ _ROLES = {
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
 _NUMBERS = frozenset({"__float__", "__int__", "__complex__"})
 _QUIET = frozenset(
-    "size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage get_device "
-    "is_contiguous is_floating_point is_complex is_inference __len__ __hash__ __dir__ __repr__ __format__".split()
+    [
+        "size",
+        "dim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "stride",
+        "storage_offset",
+        "element_size",
+        "data_ptr",
+        "untyped_storage",
+        "get_device",
+        "is_contiguous",
+        "is_floating_point",
+        "is_complex",
+        "is_inference",
+        "__len__",
+        "__hash__",
+        "__dir__",
+        "__repr__",
+        "__format__",
+    ]
 )
 _COMPUTED_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _CRITERIA = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")

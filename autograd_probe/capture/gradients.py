@@ -225,7 +225,9 @@ class Gradients(Part):
             return
         self.holding.add(leaf.record)
         self._read &= ~leaf.fed
-        self.recorder.emit(events.Assigned(leaf.record, self._ingredients(trace and trace.gradients, leaf), adds))
+        self.recorder.emit(
+            events.Assigned(leaf.record, self._ingredients(trace.gradients if trace else None, leaf), adds)
+        )
 
     def _write_parameter(self, leaf: Leaf, value: Tensor, source: Trace, stack: Stack, serial: int) -> None:
         if leaf.record is None:

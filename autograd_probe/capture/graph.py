@@ -115,6 +115,10 @@ class Graph:
                     inner.append(child)
         return found
 
+    def serial_of(self, number: int) -> int:
+        op = self.ops[number]
+        return op.serial if op else 0
+
     def name_of(self, number: int) -> str:
         """Such as Exp for ExpBackward0."""
         return type(self.nodes[number]).__name__.partition("Backward")[0].rpartition(":")[2]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 from autograd_probe.capture import internals
 
 if TYPE_CHECKING:
-    from autograd_probe.capture.recorder import Recorder
+    from autograd_probe.capture.recorder import Recorder, ThreadState
+    from autograd_probe.capture.tensors import Tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,8 +21,8 @@ class Part:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.tensors = recorder.tensors
-        self.thread = recorder.thread
+        self.tensors: Tensors = recorder.tensors
+        self.thread: ThreadState = recorder.thread
 
     def setup(self) -> None:
         """Make the part's own state."""
@@ -33,7 +34,6 @@ AnyPart = TypeVar("AnyPart", bound=Part)
 def guarded(method: Callable[Concatenate[AnyPart, P], R]) -> Callable[Concatenate[AnyPart, P], R | None]:
     """No mode, subclass or compiler sees the method's work, and its failure becomes a note."""
 
-    @functools.wraps(method)
     def run(part: AnyPart, /, *args: P.args, **kwargs: P.kwargs) -> R | None:
         try:
             with internals.unobserved():
@@ -43,4 +43,4 @@ def guarded(method: Callable[Concatenate[AnyPart, P], R]) -> Callable[Concatenat
             return None
 
     internals.hide_from_compiler(run.__code__, callees_too=True)
-    return run
+    return functools.wraps(method)(run)

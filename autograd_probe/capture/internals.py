@@ -38,6 +38,7 @@ def _patch_point(owner: str, name: str, feature: str) -> list[tuple[Any, str]]:
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+grad_fn_of: Callable[[Tensor], Node] = operator.attrgetter("grad_fn")  # torch's annotations have `metadata` wrong
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 unobserved = _find("_C.DisableTorchFunction", "hide its reads from tensor subclasses", contextlib.nullcontext)
 undispatched = _find("_C._DisableTorchDispatch", "hide its sums from dispatch modes", contextlib.nullcontext)
@@ -136,8 +137,13 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def saved_slots(node: Node) -> tuple[str, ...]:
+    kind: Any = type(node)
+    return _slots_of(kind)
+
+
 @functools.lru_cache(maxsize=2048)
-def saved_slots(kind: type) -> tuple[str, ...]:
+def _slots_of(kind: Any) -> tuple[str, ...]:
     return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
 
 

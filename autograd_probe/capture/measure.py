@@ -120,7 +120,11 @@ class Measure(Part):
     def before_step(self, tensors: list[Tensor]) -> list[object]:
         if not self.recorder.measuring:
             return []
-        return [stored and fingerprint(stored, tensor) for tensor in tensors for stored in [self.tensors.find(tensor)]]
+        return [
+            fingerprint(stored, tensor) if stored else None
+            for tensor in tensors
+            for stored in [self.tensors.find(tensor)]
+        ]
 
     def after_step(self, step: Step, record: events.Optimizer) -> None:
         if not step.fingerprints or any(not group.get("lr", 1) for group in step.optimizer.param_groups):
@@ -153,7 +157,7 @@ def _gradients(run: Run, root: int, term: events.Term, positions: list[int], sca
         wanted = [graph.variables[position] for position in positions]
         found = torch.autograd.grad(
             [run.outputs[root]], wanted, [run.seeds[root]], retain_graph=True, allow_unused=True
-        )  # type: ignore[list-item]
+        )
     finally:
         for hook in hooks:
             hook.remove()

@@ -14,6 +14,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals, sites, variables
 from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.names import Known, parameters_of
 from autograd_probe.capture.records import OP, next_serial
 from autograd_probe.capture.tensors import tensors_within
@@ -86,7 +87,7 @@ class Modules(Part):
         thread.base, thread.running, thread.module, call, depth, known = entered
         if depth is not None:
             internals.insert_mode(self.recorder.mode, depth)
-        if known is not None and (call is not None or known.is_ddp):
+        if known is not None and stack is not None and (call is not None or known.is_ddp):
             self._leave_notable(known, module, stack, call, result, error)
 
     @guarded
@@ -128,7 +129,7 @@ class Modules(Part):
         if outputs:
             self.recorder.operations.record(call, outputs)
         for tensor in outputs:
-            if tensor.grad_fn is not None and (op := tensor.grad_fn.metadata.get(OP)):
+            if grad_fn_of(tensor) is not None and (op := grad_fn_of(tensor).metadata.get(OP)):
                 if call.kind.name in internals.PASSING_FUNCTIONS:
                     op.passed, self.any_passing = tuple(map(self.tensors.trace, call.inputs)), True
                 for trace in inside:  # a reentrant checkpoint's parameters are not among its arguments

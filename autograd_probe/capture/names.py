@@ -40,6 +40,7 @@ class Names(Part):
         self.modules: dict[int, Known] = {}
         self._own_names: dict[int, str] = {}
         self._roots: list[Known] = []
+        self._misses = 0
         # Named after its class while it was being built, and until the first backward open to a better name
         self.provisional: dict[events.Module, int] = {}
         self.unconfirmed: set[events.Module] = set()  # named by an earlier block, and not yet called in this one
@@ -249,8 +250,14 @@ class Names(Part):
     def _find(self, tensors: list[Tensor]) -> None:
         wanted = {id(tensor) for tensor in tensors}
         only_inputs = not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
-        for origin in (Origin.USER,) if only_inputs else (Origin.USER, Origin.LIBRARY):
-            found = variables.search(origin, depth=2 if only_inputs or origin is Origin.LIBRARY else variables.DEEPEST)
+        searches = (
+            [(Origin.USER, 0), (Origin.USER, 2)]
+            if only_inputs
+            else [(Origin.USER, variables.DEEPEST), (Origin.LIBRARY, 2)]
+        )
+        # Inputs are new in each iteration, so a search that keeps failing is given up.
+        for origin, depth in searches[: 1 if only_inputs and self._misses >= SEARCHES_FOR_A_NAME else 2]:
+            found = variables.search(origin, depth=depth)
             roots = [] if only_inputs else [v for v in found if issubclass(type(v.value), nn.Module)]
             for root in sorted(roots, key=self._preference):
                 if held := wanted.intersection(id(tensor) for _, tensor in parameters_of(root.value)):
@@ -262,6 +269,7 @@ class Names(Part):
                     wanted.discard(id(variable.value))
             if not wanted:
                 return
+        self._misses += only_inputs
 
     def _unnamed(self, leaf: Leaf, tensor: Tensor) -> str:
         made: Stack | None = leaf.cuts[0].stack if leaf.cuts else None

@@ -30,10 +30,52 @@ if TYPE_CHECKING:
 
 # These only move, drop or add up gradient.
 _ROUTING = frozenset(
-    "Add Sub Rsub Neg Sum Mean T Transpose Permute View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Expand Clone "
-    "Alias Select Slice Split SplitWithSizes UnsafeSplit Unbind Cat Stack Index IndexSelect Gather AsStrided Repeat "
-    "Flip Roll Where MaskedFill Relu Threshold Hardtanh Clamp MaxPool2DWithIndices AvgPool2D AdaptiveAvgPool2D "
-    "ConstantPadNd Embedding".split()
+    [
+        "Add",
+        "Sub",
+        "Rsub",
+        "Neg",
+        "Sum",
+        "Mean",
+        "T",
+        "Transpose",
+        "Permute",
+        "View",
+        "UnsafeView",
+        "Reshape",
+        "ReshapeAlias",
+        "Squeeze",
+        "Unsqueeze",
+        "Expand",
+        "Clone",
+        "Alias",
+        "Select",
+        "Slice",
+        "Split",
+        "SplitWithSizes",
+        "UnsafeSplit",
+        "Unbind",
+        "Cat",
+        "Stack",
+        "Index",
+        "IndexSelect",
+        "Gather",
+        "AsStrided",
+        "Repeat",
+        "Flip",
+        "Roll",
+        "Where",
+        "MaskedFill",
+        "Relu",
+        "Threshold",
+        "Hardtanh",
+        "Clamp",
+        "MaxPool2DWithIndices",
+        "AvgPool2D",
+        "AdaptiveAvgPool2D",
+        "ConstantPadNd",
+        "Embedding",
+    ]
 )
 # Of these, only the gradient for the input is checked. The step checks those for the parameters anyway.
 _LAYERS = frozenset({"Addmm", "Mm", "Convolution", "NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm"})

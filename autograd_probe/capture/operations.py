@@ -13,7 +13,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.functions import Kind, Role
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.internals import base_of, next_sequence_number, unobserved, version_of
+from autograd_probe.capture.internals import base_of, grad_fn_of, next_sequence_number, unobserved, version_of
 from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
 from autograd_probe.capture.tensors import tensors_in, tensors_nested
 from autograd_probe.source.lines import Line, Origin, Stack
@@ -141,12 +141,12 @@ class Operations(Part):
         for tensor in (*outputs, *written) if written else outputs:
             if not tensor.requires_grad:
                 plain = True
-            elif last != call.first and (node := tensor.grad_fn) is not None:
+            elif last != call.first and (node := grad_fn_of(tensor)) is not None:
                 marks = node.metadata
                 if OP not in marks or (marks[OP].stack is None and internals.sequence_number(node) >= call.first):
                     op = marks[OP] = op or self._new_op(call, tensor, last, serial)
                     base = base_of(tensor)  # stands for its views later
-                    if base is not None and (node := base.grad_fn) is not None:
+                    if base is not None and (node := grad_fn_of(base)) is not None:
                         if internals.sequence_number(node) >= call.first:
                             node.metadata.setdefault(OP, op)
         if op is not None:

@@ -120,7 +120,7 @@ class Optimizers(Part):
             parameter.owners = [owner for owner in parameter.owners if owner is not record]
         record.parameters = self.recorder.names.parameters(tensors, places)
         for parameter, leaf in zip(record.parameters, leaves, strict=True):
-            parameter.is_input, parameter.successor = False, leaf.successor and leaf.successor.record
+            parameter.is_input, parameter.successor = False, leaf.successor.record if leaf.successor else None
             if record not in parameter.owners:
                 parameter.owners.append(record)
 
@@ -242,7 +242,7 @@ class Optimizers(Part):
         finally:
             if step.depth is not None and self.recorder.recording:
                 internals.insert_mode(self.recorder.mode, step.depth)
-        self.recorder.after_step(id(step.optimizer), self.known(step.optimizer).steps)
+        self.recorder.after_step(id(step.optimizer))
 
     @guarded
     def steps_of(self, optimizer: Optimizer) -> int:
@@ -257,7 +257,7 @@ class Optimizers(Part):
             if self.recorder.recording:
                 step = Step(optimizer, sites.stack_at(frame, self.thread.base), False)
                 self._announce(step, self.recorder.scaler_scale())
-            self.recorder.after_step(id(optimizer), known.steps)
+            self.recorder.after_step(id(optimizer))
 
     def _notice_hidden_step(self, known: Known, frame: FrameType) -> None:
         """A compiled step runs no hooks. It shows as a new version of a parameter that no write accounts for."""
@@ -266,7 +266,7 @@ class Optimizers(Part):
         for tensor in watched:
             version, leaf = internals.safe_version_of(tensor), self.tensors.leaf(tensor)
             before, known.version = known.version, version
-            writes = leaf.storage and leaf.storage.writes
+            writes = leaf.storage.writes if leaf.storage else None
             if before in (None, version) or self.thread.steps or (writes and writes[-1].after == version):
                 return
             gradients = self.recorder.gradients
@@ -274,7 +274,7 @@ class Optimizers(Part):
                 self.recorder.emit(events.Limit("a step in compiled code is shown at the zero_grad() that follows it"))
                 known.steps += 1
                 self._announce(Step(optimizer, sites.stack_at(frame, self.thread.base), False))
-                self.recorder.after_step(id(optimizer), known.steps)
+                self.recorder.after_step(id(optimizer))
 
     # zero_grad
 
@@ -303,7 +303,7 @@ class Optimizers(Part):
         by: events.Module | events.Optimizer | None
         if isinstance(subject, nn.Module):
             known = recorder.names.module(subject)
-            by, leaves = known and known.record, self.tensors.leaves_of(tensors)
+            by, leaves = known.record if known else None, self.tensors.leaves_of(tensors)
         else:
             by, tensors, leaves = self.describe(subject)
         gradients = recorder.gradients

@@ -129,10 +129,10 @@ def _call_module(original: Function) -> Function:
     return modules.call_module(original, current)
 
 
-def _apply_function(_: None) -> Function:
+def _apply_function(_: object) -> Function:
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         recorder = recording()
-        call = recorder and recorder.modules.enter_function(cls, sys._getframe(1), args)
+        call = recorder.modules.enter_function(cls, sys._getframe(1), args) if recorder else None
         try:
             result = super(internals.FUNCTIONS[0][0], cls).apply(*args, **kwargs)
         except BaseException as error:
@@ -193,7 +193,7 @@ def _scaler_step(original: Function) -> Function:
 def _zero_grad(original: Function) -> Function:
     def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = recording()
-        before = recorder and recorder.optimizers.before_clearing(self, sys._getframe(1))
+        before = recorder.optimizers.before_clearing(self, sys._getframe(1)) if recorder else None
         done = False
         try:
             result = original(self, *args, **kwargs)
@@ -253,7 +253,7 @@ def _leave_inference(original: Function) -> Function:
 def _enter_hooks(original: Function) -> Function:
     def enter(self: Any) -> Any:
         recorder = recording()
-        chained = recorder and recorder.saved.enter_hooks(self, sys._getframe(1))
+        chained = recorder.saved.enter_hooks(self, sys._getframe(1)) if recorder else None
         if chained is None:
             return original(self)
         theirs, self.pack_hook = self.pack_hook, chained

@@ -15,6 +15,7 @@ from autograd_probe.capture import variables
 from autograd_probe.capture.backward import node_of
 from autograd_probe.capture.broken_graph import BrokenGraph
 from autograd_probe.capture.guard import Part
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.records import OP, Op, Region, Taint, Trace, combine
 from autograd_probe.capture.tensors import shape_of
 from autograd_probe.source.holders import holders_of
@@ -47,7 +48,7 @@ class Postmortem(Part):
         elif isinstance(error, CheckpointError) and re.search("different (metadata|number)|save more tensors", message):
             failure = _mismatch(run)
         if failure is not None:
-            failure.interrupted = run.mark and run.mark.event
+            failure.interrupted = run.mark.event if run.mark else None
             self.recorder.explain(error, failure)
 
     def explain_operation(self, call: Call, error: RuntimeError) -> None:
@@ -116,7 +117,7 @@ class Postmortem(Part):
         combine(wanted, self.tensors.traces(unused))
         parameters = self.recorder.names.parameters([t for t in unused if self.tensors.known_leaf(t) and t.is_leaf])
         parameters = [parameter for parameter in parameters if not parameter.is_input]
-        made: Op | None = unused[0].grad_fn.metadata.get(OP) if unused[0].grad_fn else None
+        made: Op | None = grad_fn_of(unused[0]).metadata.get(OP) if grad_fn_of(unused[0]) else None
         taints = [
             taint for taint in output.cuts if taint.fed & wanted.fed and (not made or made.stack in taint.related)
         ]

@@ -77,6 +77,9 @@ class ThreadState(threading.local):
 
 
 class Recorder:
+    tensors: Tensors
+    thread: ThreadState
+
     def __init__(self, earlier: Recorder | None = None) -> None:
         """`earlier` hands down its names and plans, though nothing of what happened."""
         self.tensors, self.thread, self.mode = earlier.tensors if earlier else Tensors(), ThreadState(), Mode(self)
@@ -91,7 +94,7 @@ class Recorder:
         self.distributed, self.postmortem = Distributed(self), Postmortem(self)
         self._patches = {install: patches.Patches() for install in _INSTALLERS}
         self._lock = threading.RLock()
-        self._most_steps = 0
+        self._stepped: set[int] = set()  # the optimizers that have stepped in this iteration
         for part in list(vars(self).values()):
             if isinstance(part, Part):
                 part.setup()
@@ -182,12 +185,13 @@ class Recorder:
             for sink in self.sinks:
                 sink.receive(event)
 
-    def after_step(self, optimizer: int, count: int) -> None:
+    def after_step(self, optimizer: int) -> None:
         if self.recording:
             self.distributed.note_step()
-            if count > self._most_steps:
-                self._most_steps = count
+            if optimizer in self._stepped or not self._stepped:
+                self._stepped.clear()
                 self._end_iteration()
+            self._stepped.add(optimizer)
         self.tell_step(optimizer, True)
 
     def tell_step(self, optimizer: int | None, is_done: bool) -> None:
@@ -199,7 +203,7 @@ class Recorder:
         """Updates by hand have no last one; the next backward shows that they are over."""
         if self.gradients.updated_by_hand and not self.backward.active:
             self.gradients.updated_by_hand = False
-            if not self._most_steps:
+            if not self._stepped:
                 self._end_iteration()
                 self.tell_step(None, True)
 

@@ -57,7 +57,7 @@ class Retention(Part):
         name, (variable, held) = max(holders.items(), key=lambda item: len(item[1][1]), default=("", (None, {})))
         if variable is not None and len(held) >= ENOUGH:
             made = self.tensors.op_of(internals.made_by(variable.value)).stack or next(iter(held.values())).stack
-            line = _storing_line(name, variable.line, made) if "[" in variable.name else made and made.user
+            line = _storing_line(name, variable.line, made) if "[" in variable.name else (made.user if made else None)
             self._report(list(held.values()), made, line, name)
         elif len(iterations) >= ENOUGH_UNPROVEN:
             self._report([ops[0] for ops in iterations], iterations[0][-1].stack, None, "")

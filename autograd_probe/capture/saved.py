@@ -15,6 +15,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals, sites, variables
 from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.records import OP, Kept, Op, Region, Stored, Write, next_serial
 from autograd_probe.capture.tensors import extent_of, shape_of, tensors_in, tensors_within
 from autograd_probe.capture.writes import fingerprint
@@ -83,7 +84,7 @@ class Saved(Part):
     def _is_older(self, tensor: Tensor, region: Region) -> bool:
         """Whether it is an activation from before the checkpoint, or a buffer."""
         base = internals.base_of(tensor)
-        if (node := (tensor if base is None else base).grad_fn) is not None:
+        if (node := grad_fn_of(tensor if base is None else base)) is not None:
             op = node.metadata.get(OP)  # none yet, for the result of the operation in progress
             return op is not None and op.serial < region.serial
         running = self.thread.running
@@ -141,7 +142,7 @@ class Saved(Part):
         memory: dict[events.Module | None, dict[int, int]] = collections.defaultdict(dict)
         counts: collections.Counter[events.Module | None] = collections.Counter()
         counted: set[int] = set()
-        for number in sorted(run.plan.runs, key=lambda n: -op.serial if (op := ops[n]) else 0):
+        for number in sorted(run.plan.runs, key=run.graph.serial_of, reverse=True):
             op = ops[number]
             if op is None or (operation := op.described()) is None:
                 continue
@@ -201,7 +202,7 @@ class Saved(Part):
 
 def saved_by(node: internals.Node) -> Iterator[tuple[str, Tensor]]:
     """Those that unpack, and have no hooks."""
-    for slot in internals.saved_slots(type(node)):
+    for slot in internals.saved_slots(node):
         if not any(map(internals.is_hooked, internals.raw_saved(node, slot))):
             try:
                 yield from [(slot, tensor) for tensor in internals.unpack(node, slot)]

@@ -88,8 +88,8 @@ def hide_detours(error: BaseException) -> None:
     entry = error.__traceback__
     while entry is not None:
         first = entry.tb_next
-        handler = first and first.tb_next
-        again = handler and handler.tb_next
+        handler = first.tb_next if first else None
+        again = handler.tb_next if handler else None
         is_detour = first and handler and again and handler.tb_frame.f_code is internals.HANDLER_CODE
         if is_detour and first and again and again.tb_frame.f_code is first.tb_frame.f_code:
             entry.tb_next = again

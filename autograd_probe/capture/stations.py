@@ -18,7 +18,7 @@ LOSS = 1  # the bit that stands for the losses themselves
 
 
 def station_of(leaf: Leaf | None) -> Station | None:
-    record = leaf and leaf.record
+    record = leaf.record if leaf else None
     return None if not record or (record.is_input and record.anonymous) else record.module or record
 
 
@@ -69,7 +69,7 @@ def links(
             for target in indices(targets):
                 joined[source, target, cut] |= mask if source != target else 0
     return [
-        events.Link(stations[source], station, plan.terms_in(mask), cut and recorder.cuts.described(cut))
+        events.Link(stations[source], station, plan.terms_in(mask), recorder.cuts.described(cut) if cut else None)
         for (source, target, cut), mask in joined.items()
         if mask and (station := stations[target])
     ]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from autograd_probe import events
 from autograd_probe.capture import internals
+from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.names import parameters_of
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.capture.records import OP, Op
@@ -29,7 +30,7 @@ def process_rank() -> int | None:
 def flattened(target: object, label: str) -> list[object]:
     """The modules, optimizers, tensors and names in a target. Anything else is refused."""
     if isinstance(target, (str, Tensor, nn.Module, Optimizer)):
-        found = [target]
+        found: list[object] = [target]
     elif isinstance(target, Iterable) and not isinstance(target, (bytes, dict)):
         found = [item for part in target for item in flattened(part, label)]
     else:
@@ -86,12 +87,12 @@ def give_name(recorder: Recorder, name: str, subject: object) -> Stack | None:
             if isinstance(subject, Optimizer) and (record := recorder.optimizers.known(subject).record):
                 record.name = name
             return None
-        if subject.grad_fn is None:
+        if grad_fn_of(subject) is None:
             if not subject.requires_grad:
                 raise ValueError(f"name({name}=...): this tensor has no history, so it is not a loss")
             recorder.names.parameters([subject])[0].name = name
             return None
-        op: Op | None = subject.grad_fn.metadata.get(OP)
+        op: Op | None = grad_fn_of(subject).metadata.get(OP)
         if op is None or op.stack is None:
             raise ValueError(f"name({name}=...): this loss was computed outside the block")
         op.chosen = name

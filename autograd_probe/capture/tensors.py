@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from autograd_probe.capture import internals
-from autograd_probe.capture.internals import Node, base_of
+from autograd_probe.capture.internals import Node, base_of, grad_fn_of
 from autograd_probe.capture.records import OP, Leaf, Op, Stored, Trace, combine, indices
 
 RESTING_BITS = 4096  # a dead leaf's bit is given out again only after this many others have died
@@ -120,7 +120,7 @@ class Tensors:
             base = base_of(tensor)
             if base is not None and base.requires_grad:
                 tensor = base
-            node = tensor.grad_fn
+            node = grad_fn_of(tensor)
             if node is None:
                 return self.leaf(tensor)
             op: Op | None = node.metadata.get(OP)

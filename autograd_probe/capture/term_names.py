@@ -132,7 +132,8 @@ class Namer:
         here = here and top.stack is not None and shared_depth(top.stack, self.call) >= len(self.call.levels) - 1
         at = expression_at(top.stack.levels[-1]) if top.stack and here and top is not bearer else None
         text = term.spelled if top is bearer else at[0].text(at[1]) if at and isinstance(at[1], ast.expr) else ""
-        negative, above = piece.subtracted, piece.parent
+        negative = piece.subtracted
+        above: Piece | None = piece.parent
         while above is not None and text:
             negative ^= above.subtracted
             for op in reversed(above.chain):

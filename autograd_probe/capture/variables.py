@@ -8,7 +8,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,7 +18,8 @@ from autograd_probe.capture import internals, sites
 from autograd_probe.source.bindings import passing_names
 from autograd_probe.source.lines import Line, Origin
 
-MOST_OBJECTS = 4000
+MOST_OBJECTS = 3000  # that are looked into, for each rank of name
+SAMPLE = 16
 MOST_ITEMS = 512
 DEEPEST = 4
 
@@ -26,6 +27,9 @@ ASSIGNED, ELEMENT, PASSING = range(3)  # how a name holds its object, best first
 _SNAPSHOT_USERS = frozenset({"locals", "vars", "exec", "eval"})
 _SEQUENCES = (list, tuple, collections.deque)
 _BARREN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, types.MethodType, type(None))
+
+
+_type_of: Callable[[object], Any] = type  # isinstance() would ask the object, which may run its code
 
 
 class Variable(NamedTuple):
@@ -69,7 +73,7 @@ def nearby(start: types.FrameType | None) -> Iterator[tuple[str, Any, bool]]:
         for name, value in of_frame(frame).items():
             if name.isidentifier() and not name.startswith("_"):
                 yield name, value, False
-                if name == "self" or _is_record(type(value)):
+                if name == "self" or _is_record(_type_of(value)):
                     yield from ((at[1:], item, True) for at, item in parts_of(value) if at[0] == "." and at[1] != "_")
 
 
@@ -99,16 +103,26 @@ def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
                 queues[PASSING if name in passing else ASSIGNED].append((name, value, line, 0))
     found: dict[int, Variable] = {}
     for rank, queue in enumerate(queues):
-        while queue and len(found) < MOST_OBJECTS * (rank + 1):
+        budget = MOST_OBJECTS
+        while queue:
             name, value, line, level = queue.popleft()
-            if id(value) in found or _is_barren(type(value)) or name.startswith("."):
+            if id(value) in found or _is_barren(_type_of(value)) or name.startswith("."):
                 continue
             found[id(value)] = Variable(rank, name.removeprefix("self."), value, line, name)
-            if level < depth:
-                for suffix, item in parts_of(value):
-                    inner = max(rank, ELEMENT if suffix[0] == "[" else ASSIGNED)
-                    queues[inner].append((name + suffix, item, line, level + 1))
+            parts = parts_of(value) if level < depth and budget > 0 else []
+            if len(parts) > SAMPLE and parts[0][0][0] == "[" and not _is_sought(parts[0][1]):
+                parts = parts[:SAMPLE]  # a data set, or a history
+            budget -= len(parts)
+            for suffix, item in parts:
+                queues[max(rank, ELEMENT if suffix[0] == "[" else ASSIGNED)].append(
+                    (name + suffix, item, line, level + 1)
+                )
     return list(found.values())
+
+
+def _is_sought(value: Any) -> bool:
+    kind = _type_of(value)
+    return issubclass(kind, (nn.Module, Optimizer)) or (issubclass(kind, Tensor) and value.requires_grad)
 
 
 def parts_of(value: Any) -> list[tuple[str, Any]]:

@@ -119,7 +119,7 @@ class Writes(Part):
         leaf, stored = self.tensors.known_leaf(tensor), self.tensors.find(tensor)
         pending = stored is not None and self._may_be_saved(stored)
         gradient_of = self.recorder.gradients.owners_of(tensor, stored) if stored else []
-        place = stored and extent_of(tensor)
+        place = extent_of(tensor) if stored else None
         return Swap(leaf, stored, fingerprint(stored, tensor) if stored and pending else None, gradient_of, place)
 
     def note_swap(self, call: Call) -> None:

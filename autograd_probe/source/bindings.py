@@ -11,7 +11,7 @@ def passing_names(code: CodeType) -> frozenset[str]:
     """Arguments and loop variables, unless the function also assigns to them."""
     stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     passing = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars])
-    assigned = set()
+    assigned: set[str] = set()
     targets = 0  # of the loop that has just begun
     for instruction in dis.get_instructions(code):
         if instruction.opname == "FOR_ITER":

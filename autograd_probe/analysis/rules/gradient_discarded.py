@@ -75,7 +75,8 @@ class GradientDiscarded(Rule):
         line, backward = where_beside(clearing.stack, call.stack), where_beside(call.stack, clearing.stack)
         return self.finding(
             "warning" if count > 1 else "note",
-            f"{'a' if some_used else 'the'} gradient of {loss} was cleared before any step applied it, in {'each of ' * (count > 1)}{counted(count, 'iteration')}",
+            f"{'a' if some_used else 'the'} gradient of {loss} was cleared before any step applied it, "
+            f"in {'each of ' * (count > 1)}{counted(count, 'iteration')}",
             sites=present(
                 site(call.stack, "backward", f"put gradient on {summary(parameters)}"),
                 site(clearing.stack, "cleared", "threw all of it away"),

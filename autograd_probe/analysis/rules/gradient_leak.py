@@ -75,7 +75,8 @@ class GradientLeak(Rule):
             parameters=names_of(parameters),
             losses=[root.name for root in leak.first.flow.roots],
             help=[
-                f"clear it just before {where_beside(leak.second.stack, leak.step.stack)}:\n{spelled(leak.step.optimizer)}.zero_grad()",
+                "clear it just before "
+                f"{where_beside(leak.second.stack, leak.step.stack)}:\n{spelled(leak.step.optimizer)}.zero_grad()",
                 f"if {loss} is meant to train {part} too, say so with expect=",
             ],
         )

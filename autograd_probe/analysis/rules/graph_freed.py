@@ -83,7 +83,7 @@ class GraphFreed(Rule):
 
     def _repairs(self, failure: events.Freed, shared: events.Reuse) -> list[str]:
         earlier, later = shared.earlier, failure.backward
-        name, made = reuse.shared_name(shared), where(shared.maker and shared.maker.stack, failure.stack)
+        name, made = reuse.shared_name(shared), where(shared.maker.stack if shared.maker else None, failure.stack)
         line = earlier.stack.levels[-1] if earlier.stack.levels else None
         if earlier.outer and earlier.accumulates:
             return [f"pass {name} to checkpoint() as an argument, or use use_reentrant=False"]
@@ -94,10 +94,11 @@ class GraphFreed(Rule):
                 if earlier.outer
                 else "keep the graph, and let a loss on this gradient train"
             )
-            return [with_code(why, line and rewrites.with_keyword(line, keyword, "True"))]
+            return [with_code(why, rewrites.with_keyword(line, keyword, "True") if line else None)]
         if shared.link is None and loss_of(earlier) == loss_of(later) and earlier.stack.levels != later.stack.levels:
             return [
-                f"the first call has already put the gradient in .grad: remove one of {where(earlier.stack)} and {where(later.stack)}"
+                "the first call has already put the gradient in .grad: "
+                f"remove one of {where(earlier.stack)} and {where(later.stack)}"
             ]
         if earlier.stack.levels == later.stack.levels:
             if shared.recurs and shared.link:
@@ -105,7 +106,9 @@ class GraphFreed(Rule):
             repairs = [f"{made} ran once, and its graph serves one backward: compute {name} again before each"]
             if not self.session.stepped_since(None, earlier.serial):
                 repairs.append(
-                    with_code("or keep the graph", line and rewrites.with_keyword(line, "retain_graph", "True"))
+                    with_code(
+                        "or keep the graph", rewrites.with_keyword(line, "retain_graph", "True") if line else None
+                    )
                 )
             if _reached(later) - set(shared.below):
                 repairs += self._if_constant(shared, name, "if it is not meant to train")
@@ -113,7 +116,7 @@ class GraphFreed(Rule):
         return self._between_two_losses(failure, shared, name)
 
     def _if_constant(self, shared: events.Reuse, name: str, condition: str) -> list[str]:
-        found = reuse.detached_at(shared.link and shared.link.stack, shared)
+        found = reuse.detached_at(shared.link.stack if shared.link else None, shared)
         start = f"{condition} {summary(shared.below)}, detach"
         return [with_code(f"{start} it on line {found[0]}", found[1]) if found else f"{start} {name}"]
 
@@ -142,7 +145,10 @@ class GraphFreed(Rule):
         repairs = [f"compute {name} again after the step, for {second}"]
         rest = [p for p in reached if p not in set(stepped) and not p.is_input]
         if rest and len(covering(rest)) + len(covering(stepped)) <= 6:
-            calls = f"{roots[0]}.backward(inputs={inputs_code(stepped)}, retain_graph=True)\n{roots[-1]}.backward(inputs={inputs_code(rest)})"
+            calls = (
+                f"{roots[0]}.backward(inputs={inputs_code(stepped)}, "
+                f"retain_graph=True)\n{roots[-1]}.backward(inputs={inputs_code(rest)})"
+            )
             repairs.append(
                 with_code("or keep one forward, and send each loss to its own parameters before any step", calls)
             )

@@ -28,8 +28,8 @@ class GraphRetained(Rule):
     def _finding(self, event: events.GraphsRetained) -> Finding:
         holder = event.container or "something"
         created = site(event.created, "created", "made a tensor whose graph is still alive")
-        stored = event.holder and site_at(event.holder, "holder", "keeps the tensor with its whole history")
-        code = event.holder and rewrites.with_stored_detached(event.holder)
+        stored = site_at(event.holder, "holder", "keeps the tensor with its whole history") if event.holder else None
+        code = rewrites.with_stored_detached(event.holder) if event.holder else None
         return self.finding(
             "warning",
             f"{holder} keeps the graphs of {event.count} earlier iterations alive, and memory grows with each",

@@ -21,8 +21,9 @@ class IdleOptimizer(Rule):
             during = f" in {counted(session.clock.iterations, 'iteration')}" if steps else " inside the block"
             yield self.finding(
                 "note",
-                f"{listed(map(session.name_of, idle))} never stepped{during}, so {summary(parameters)} stayed as it was",
-                sites=present(site(idle[0].built and idle[0].built.stack, "built")),
+                f"{listed(map(session.name_of, idle))} never stepped{during}, "
+                f"so {summary(parameters)} stayed as it was",
+                sites=present(site(idle[0].built.stack if idle[0].built else None, "built")),
                 parameters=names_of(parameters),
                 help=[f"if that is not meant, call {spelled(idle[0])}.step() after backward()"],
             )

@@ -32,7 +32,7 @@ class InplaceModified(Rule):
         name = self._name(failure)
         held = f"saved {name} {list(saved.shape)} at version {saved.version}"
         through = f"runs back through {listed(model.name for model in failure.models)}, and " if failure.models else ""
-        written = write and site(write.stack, "write", self._write_label(write, saved), write.module)
+        written = site(write.stack, "write", self._write_label(write, saved), write.module) if write else None
         finding = self.finding(
             "error",
             f"{self._writer(write)} changed {name}, which {call} still needed",
@@ -101,7 +101,9 @@ class InplaceModified(Rule):
         if saved.parameter is not None:
             return [f"change {name} only between a backward() and the next forward: {move}"]
         line = write.stack.levels[-1] if write.stack.levels else None
-        rewritten = line and rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view)
+        rewritten = (
+            rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view) if line else None
+        )
         copy = self._copy_at_save(saved, name, write)
         in_hook = saved.operation is not None and saved.operation.stack.levels[-1:] == write.stack.levels[-2:-1]
         if in_hook and rewritten and line and rewrites.only_for_effect(line):

@@ -20,10 +20,14 @@ class NonfiniteLoss(Rule):
             "run with deep=True to find the operation; look for an empty mean, a log or a division by zero, or bad data"
         )
         if origin is not None:
-            repair = f"guard the input of {operation_name(origin.name)} on {where(origin.stack)}: clamp it, or skip the empty case"
+            repair = (
+                f"guard the input of {operation_name(origin.name)} on {where(origin.stack)}: "
+                "clamp it, or skip the empty case"
+            )
         return self.finding(
             "warning",
-            f"{listed(names)} became NaN or infinite in iteration {self.session.clock.iterations}, while the weights were finite",
+            f"{listed(names)} became NaN or infinite in iteration {self.session.clock.iterations}, "
+            "while the weights were finite",
             sites=present(
                 operation_site(origin, "origin", "made the first value that is not finite"),
                 *(site(term.stack, "loss", f"{term.name} is not finite") for term in event.terms[:2]),

@@ -54,7 +54,10 @@ class StaleGradient(Rule):
         who, repair = f"the update on {where(step.stack)}", f"set .grad to None for {part} after the update"
         if isinstance(step, events.Step):
             who = f"{self.session.name_of(step.optimizer)}.step()"
-            repair = f"clear all that it owns between any two of its steps, such as after {where(step.stack)}:\n{spelled(step.optimizer)}.zero_grad()"
+            repair = (
+                "clear all that it owns between any two of its steps, "
+                f"such as after {where(step.stack)}:\n{spelled(step.optimizer)}.zero_grad()"
+            )
             if (
                 deposit.step
                 and deposit.step.stack.levels != step.stack.levels
@@ -67,7 +70,10 @@ class StaleGradient(Rule):
                 repair = f"start the closure with:\n{spelled(step.optimizer)}.zero_grad()"
             if isinstance(deposit.step, events.Step) and deposit.step.optimizer is not step.optimizer:
                 other = self.session.name_of(deposit.step.optimizer)
-                repair = f"{other} owns {part} too: give it to one optimizer only, or clear its gradient after {other}.step()"
+                repair = (
+                    f"{other} owns {part} too: give it to one optimizer only, "
+                    f"or clear its gradient after {other}.step()"
+                )
         return self.finding(
             "warning",
             f"{who} applied a gradient of {listed(losses)} to {part} that an earlier step had already applied",

@@ -23,7 +23,8 @@ class UnchangedWeights(Rule):
             if parameters := self.session.unignored(self.code, event.parameters):
                 yield self.finding(
                     "note",
-                    f"the latest {self.session.name_of(optimizer)}.step() left {summary(parameters)} unchanged, although it had a gradient",
+                    f"the latest {self.session.name_of(optimizer)}.step() left "
+                    f"{summary(parameters)} unchanged, although it had a gradient",
                     sites=present(site(event.stack, "step", f"its update is too small for {event.dtype}")),
                     parameters=names_of(parameters),
                     help=["raise the learning rate, or keep the weights in float32 and compute under autocast"],

@@ -74,7 +74,7 @@ class UnexpectedFlow(Rule):
             f"{verdict} {summary(parameters)}, but it is meant for {summary(self.intent.target(key))} alone",
             sites=present(
                 site(call.stack, "backward", f"also put gradient on {summary(parameters)}"),
-                site(step and step.stack, "step", "applied it"),
+                site(step.stack if step else None, "step", "applied it"),
             ),
             parameters=names_of(parameters),
             losses=[key],
@@ -87,7 +87,10 @@ class UnexpectedFlow(Rule):
             message = f"expect= names {key!r}, which matched no loss"
             return self.finding("warning", message, losses=[key], help=[f"use one of the losses seen: {seen}"])
         if unknown := self.intent.unknown_names(key):
-            known = ", ".join(part.name for part in (*self.session.modules, *self.session.optimizers)) or "(none)"
+            known = (
+                ", ".join([*(m.name for m in self.session.modules), *(o.name for o in self.session.optimizers)])
+                or "(none)"
+            )
             message = f"expect= sends {key} to {unknown[0]!r}, which matched no module, parameter or optimizer"
             return self.finding("warning", message, losses=[key], help=[f"names start with: {known}"])
         return None

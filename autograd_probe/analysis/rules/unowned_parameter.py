@@ -63,7 +63,8 @@ class UnownedParameter(Rule):
             lineage.append(lineage[-1].parent)
         if in_tree and not all(module.registered for module in lineage):
             return "unregistered", None, optimizer
-        changes = [change for part in (parameter, *lineage) if (change := part.attached) and change.serial > built]
+        attached = [parameter.attached, *(module.attached for module in lineage)]
+        changes = [change for change in attached if change and change.serial > built]
         if in_tree and changes:
             return "attached", changes[-1].stack, optimizer
         was_frozen = parameter.frozen is None or parameter.frozen.serial < built
@@ -85,9 +86,11 @@ class UnownedParameter(Rule):
         )
         return self.finding(
             "warning",
-            f"no optimizer owns {part}, which got gradient and never changed in {counted(self.session.clock.iterations, 'iteration')}",
+            f"no optimizer owns {part}, which got gradient and never changed "
+            f"in {counted(self.session.clock.iterations, 'iteration')}",
             sites=present(
-                site(optimizer.built and optimizer.built.stack, "built", f"built {name} without it"), site(stack, kind)
+                site(optimizer.built.stack if optimizer.built else None, "built", f"built {name} without it"),
+                site(stack, kind),
             ),
             parameters=names_of(parameters),
             notes=[why[kind]],

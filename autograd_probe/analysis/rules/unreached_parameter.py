@@ -57,7 +57,7 @@ class UnreachedParameter(Rule):
             cut = self._cuts.get(parameter)
             if cut is None or cut.stack not in dead.cuts:
                 is_idle = cut is None and _container_of(parameter) in routed
-                groups[cut and cut.stack, cut is None, is_idle, parameter.successor is None].append(parameter)
+                groups[cut.stack if cut else None, cut is None, is_idle, parameter.successor is None].append(parameter)
         for (_, _, is_idle, _), parameters in groups.items():
             yield self._finding(parameters, is_idle)
 
@@ -68,7 +68,8 @@ class UnreachedParameter(Rule):
             "note" if is_idle else "warning",
             f"{owners} owns {part}, which got no gradient in {counted(self.session.clock.iterations, 'iteration')}",
             sites=present(
-                cut and cut_wording.described_site(cut), site(step.stack, "step", f"found no gradient for {part}")
+                cut_wording.described_site(cut) if cut else None,
+                site(step.stack, "step", f"found no gradient for {part}"),
             ),
             parameters=names_of(parameters),
             help=[f"no loss is computed from {part}: use it in the forward, or else freeze or remove it"],

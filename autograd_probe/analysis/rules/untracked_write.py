@@ -11,12 +11,15 @@ class UntrackedWrite(Rule):
     rank = 3
 
     def on_untracked_write(self, event: events.UntrackedWrite) -> None:
-        saved_at = event.saved.operation and event.saved.operation.stack
+        saved_at = event.saved.operation.stack if event.saved.operation else None
         self.report_once(event.write.stack if event.write else saved_at, lambda: self._finding(event))
 
     def _finding(self, event: events.UntrackedWrite) -> Finding:
         saved, write, call = event.saved, event.write, call_of(event.backward)
-        name, saved_at = saved_name(saved), where(saved.operation and saved.operation.stack, event.backward.stack)
+        name, saved_at = (
+            saved_name(saved),
+            where(saved.operation.stack if saved.operation else None, event.backward.stack),
+        )
         if write is None:
             writer, why = (
                 "something other than torch",
@@ -31,9 +34,15 @@ class UntrackedWrite(Rule):
             )
             why = "a fused step, or one that writes to .data," if write.optimizer else "a write through .data"
             why = f"{why} leaves the version counter alone, so torch can't tell"
-            repair = f"move {writer if write.optimizer else where_beside(write.stack, event.backward.stack)} after {call}, or run the forward again after it"
+            repair = (
+                f"move {writer if write.optimizer else where_beside(write.stack, event.backward.stack)} after {call}, "
+                "or run the forward again after it"
+            )
         if event.hidden_by:
-            why = f"{'a checkpoint switches' if event.hidden_by == 'checkpoint' else 'saved-tensor hooks switch'} off torch's own check"
+            why = (
+                f"{'a checkpoint switches' if event.hidden_by == 'checkpoint' else 'saved-tensor hooks switch'} "
+                "off torch's own check"
+            )
             if write and saved.parameter is None:
                 repair = f"make a new tensor on {writer}, and leave the saved one as it is"
         return self.finding(
@@ -41,7 +50,7 @@ class UntrackedWrite(Rule):
             f"{writer} changed {name} after it was saved, and {call} used the new value",
             sites=present(
                 operation_site(saved.operation, "saved", f"saved {name} {list(saved.shape)}"),
-                write and site(write.stack, "write", "changed it", write.module),
+                site(write.stack, "write", "changed it", write.module) if write else None,
                 site(event.backward.stack, "backward", "computed a wrong gradient from it"),
             ),
             parameters=[saved.parameter.name] if saved.parameter else [],

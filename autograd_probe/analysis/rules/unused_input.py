@@ -25,12 +25,16 @@ class UnusedInput(Rule):
             finding.sites[:0] = present(cut_wording.described_site(cut))
             finding.help = [cut_wording.repair(cut)]
         elif failure.derived:
-            finding.message = f"{name} is a new tensor from {where(failure.derived.stack, failure.stack)}, which {output} was not computed from"
+            finding.message = (
+                f"{name} is a new tensor from {where(failure.derived.stack, failure.stack)}, "
+                f"which {output} was not computed from"
+            )
             finding.sites[:0] = present(
                 operation_site(failure.derived, "cut", "makes a tensor that the forward never used")
             )
             finding.help = [
-                f"make {name} first and compute {output} from it, or ask for the gradient of the tensor that it was made from"
+                f"make {name} first and compute {output} from it, "
+                "or ask for the gradient of the tensor that it was made from"
             ]
         else:
             finding.help = [

@@ -1,0 +1,52 @@
+# Each target sets up what it needs, in .venv or .envs.
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist worksteal
+# torch:python, for `make versions`. `make test` covers torch 2.13 on the Python that made .venv.
+VERSIONS := 2.8:3.13 2.14:3.13
+
+.PHONY: demo test lint versions pretrained bench picture
+
+demo: .venv/demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/test
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --exclude tests/cases .
+	$(BIN)/mypy
+
+versions:
+	set -e; for pair in $(VERSIONS); do \
+	  env=.envs/torch-$${pair%:*}; \
+	  test -d $$env || micromamba create -q -y -p $(CURDIR)/$$env -c conda-forge \
+	    python=$${pair#*:} pytorch-cpu=$${pair%:*} numpy networkx pytest pytest-xdist; \
+	  $$env/bin/python $(PYTEST) -q tests/core; \
+	done
+
+# Downloads two models from the Hugging Face Hub. timm needs a torchvision that matches its torch.
+pretrained:
+	test -d .envs/pretrained || { $(PYTHON) -m venv .envs/pretrained && \
+	  .envs/pretrained/bin/pip install -q torch==2.14.1 torchvision==0.29.1 transformers timm pytest; }
+	.envs/pretrained/bin/python -m pytest tests/pretrained
+
+bench: .venv/demo
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/page.py
+
+picture: .venv/demo
+	$(BIN)/python examples/readme_picture.py
+
+.venv/demo: setup.cfg
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q $(TORCH) numpy -e '.[draw]'
+	touch $@
+
+.venv/test: .venv/demo
+	$(BIN)/pip install -q $(TORCH) -e '.[test,frameworks,lint]'
+	touch $@

@@ -1,0 +1,89 @@
+"""How the probe's memory and time grow with the length of the run and the size of the graph.
+
+Each memory figure comes from a fresh process. It needs Linux, for /proc.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import sys
+import time
+
+import torch
+import workloads
+
+from autograd_probe import probe
+
+
+def kilobytes(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def long_run():
+    step, sizes = workloads.many_terms(3), []
+    with probe(log=None):
+        for count in (2_000, 18_000):
+            for _ in range(count):
+                step()
+            gc.collect()
+            sizes.append(kilobytes("VmRSS") / 1024)
+    return sizes
+
+
+def peak(probed, checkpointed):
+    """Of one step, above what the process held before it. The batch is large so that tensors dominate."""
+    step = workloads.transformer(checkpointed, batch=64)
+    with probe(log=None) if probed else contextlib.nullcontext():
+        step()
+        gc.collect()
+        with open("/proc/self/clear_refs", "w") as counters:
+            counters.write("5")
+        before = kilobytes("VmRSS")
+        step()
+        return (kilobytes("VmHWM") - before) / 1024
+
+
+def in_fresh_process(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, [1]) as pool:
+        return pool.apply(function, args)
+
+
+def added_seconds(make, size):
+    """For a block of two steps and its report: the least of three tries, less the plain time."""
+
+    def seconds(probed):
+        step = make(size)
+        step()
+        gc.collect()
+        start = time.process_time()
+        with probe(log=None) if probed else contextlib.nullcontext() as p:
+            step()
+            step()
+        assert not probed or p.report.losses
+        return time.process_time() - start
+
+    return min(seconds(True) for _ in range(3)) - min(seconds(False) for _ in range(3))
+
+
+def main():
+    torch.set_num_threads(1)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system at once
+    early, late = in_fresh_process(long_run)
+    print(f"memory after 2,000 steps {early:.1f} MB, after 20,000 {late:.1f} MB: {late - early:+.1f} MB (limit 5)")
+    missed = late - early > 5
+    for checkpointed in (False, True):
+        plain, probed = (in_fresh_process(peak, probed, checkpointed) for probed in (False, True))
+        name = "checkpointed transformer" if checkpointed else "transformer"
+        print(f"peak of a {name} step {plain:.1f} MB, probed {probed:.1f} MB: {probed / plain - 1:+.1%} (limit 2%)")
+        missed |= probed > 1.02 * plain
+    sizes = {"nodes": (workloads.deep_graph, 10_000), "parameters": (workloads.many_parameters, 1_000)}
+    for name, (make, size) in (sizes | {"terms": (workloads.many_terms, 100)}).items():
+        small, large = added_seconds(make, size), added_seconds(make, 10 * size)
+        print(f"{size:,} {name} add {small:.3f} s, {10 * size:,} add {large:.3f} s: {large / small:.1f}×", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
