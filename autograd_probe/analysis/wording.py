@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from autograd_probe import events
 from autograd_probe.report import Excerpt, Site
 from autograd_probe.source.lines import Line, Origin, Stack, shared_depth
-from autograd_probe.source.syntax import decorator_line
+from autograd_probe.source.syntax import decorator_line, text_at
 
 LONGEST_SOURCE = 400
 
@@ -141,6 +141,9 @@ def call_of(backward: events.Backward) -> str:
     name = loss_of(backward)
     if not backward.accumulates:
         return f"autograd.grad() inside {call_of(backward.outer)}" if backward.outer else f"autograd.grad({name})"
+    receiver, is_method, _ = text_at(backward.stack.user, 200).rpartition(".backward(")
+    if is_method and name in receiver and len(receiver) <= 40 and not receiver.endswith("autograd"):
+        return f"{receiver}.backward()"
     return f"({name}).backward()" if re.search(r"[ ]", re.sub(r"\(.*\)", "", name)) else f"{name}.backward()"
 
 

@@ -22,7 +22,7 @@ from autograd_probe.capture.terms import MOST_PIECES, Piece, Splitter
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
-    from autograd_probe.capture.nonfinite import Checks
+    from autograd_probe.capture.origins import Checks
     from autograd_probe.capture.recorder import Recorder
 
 _SLICES = frozenset({"Select", "Slice", "Index", "Narrow"})

@@ -50,6 +50,9 @@ flattened = _find(
 )
 
 
+is_batched = _find("_C._functorch.is_legacy_batchedtensor", "tell batched gradients from others", _always(False))
+
+
 def safe_version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 

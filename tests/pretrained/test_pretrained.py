@@ -35,7 +35,7 @@ def test_resnet_with_a_fault_in_a_hook():
     def silence(module, inputs, output):
         output[:, :4] = 0
 
-    resnet = timm.create_model("timm/resnet18.a1_in1k", pretrained=True).train()
+    resnet = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).train()
     resnet.layer3[1].register_forward_hook(silence)
     with pytest.raises(RuntimeError), probe() as p:
         loss = F.cross_entropy(resnet(torch.randn(2, 3, 64, 64)), torch.tensor([1, 2]))

@@ -110,7 +110,7 @@ def test_module(info, training, record_property):
 
         def make(sample=sample):
             built, given = copy.deepcopy(sample.constructor_input), sample.forward_input
-            module = info.module_cls(*built.args, **built.kwargs).train(training)
+            module = info.module_cls(*built.args, **built.kwargs).to(torch.float32).train(training)
             args, kwargs = torch.utils._pytree.tree_map(fresh, (given.args, given.kwargs))
             return lambda: module(*args, **kwargs), [*tensors(args, kwargs), *list(module.parameters())[:3]]
 

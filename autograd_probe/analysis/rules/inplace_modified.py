@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import itertools
+
 from autograd_probe import events
 from autograd_probe.analysis import error_paths, reuse
 from autograd_probe.analysis.rules import Rule
@@ -21,6 +23,7 @@ from autograd_probe.analysis.wording import (
 )
 from autograd_probe.report import Finding
 from autograd_probe.source import rewrites
+from autograd_probe.source.lines import Line, Origin
 from autograd_probe.source.syntax import text_at
 
 
@@ -105,12 +108,13 @@ class InplaceModified(Rule):
             rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view) if line else None
         )
         copy = self._copy_at_save(saved, name, write)
-        in_hook = saved.operation is not None and saved.operation.stack.levels[-1:] == write.stack.levels[-2:-1]
-        if in_hook and rewritten and line and rewrites.only_for_effect(line):
+        if line and rewritten and _is_forward_hook(write, line):
             return [with_code("let the hook return a new tensor", f"{rewritten}\nreturn {rewrites.written_name(line)}")]
         lasts = saved.is_buffer or write.thread or (line and "." in (rewrites.written_name(line) or ""))
         if write.stack.passes("/torch/nn/") or lasts or not rewritten or (line and rewrites.only_for_effect(line)):
-            return [copy, f"or {move}"]
+            return [copy] if write.module else [copy, f"or {move}"]
+        if write.stack.library:
+            return [copy, with_code("or have the library make a new tensor", rewritten)]
         repairs = [with_code("make a new tensor, and leave the saved one as it is", rewritten)]
         if write.through_view or (line and rewrites.writes_to_argument(line)):
             repairs.append(f"if other code is meant to see the change, {copy}")
@@ -119,10 +123,12 @@ class InplaceModified(Rule):
     def _copy_at_save(self, saved: events.Saved, name: str, write: events.Write) -> str:
         if saved.operation is None:
             return "give the operation that saves it a clone()"
-        levels = saved.operation.stack.levels
+        levels = [line for line in saved.operation.stack.levels if line.origin is Origin.USER]
         if saved.slot.startswith("result"):
-            code = rewrites.with_result_cloned(levels[-1]) if levels else None
-            return with_code(f"pass on a copy of what {where(saved.operation.stack)} saves", code)
+            code = rewrites.with_result_cloned(levels[-1]) if levels and not saved.operation.stack.library else None
+            return with_code(
+                f"pass on a clone() of what {saved.operation.module or where(saved.operation.stack)} saves", code
+            )
         written = rewrites.written_name(write.stack.levels[-1]) if write.stack.levels else None
         for line in reversed(levels):
             for candidate in filter(None, (written, name, f"self.{name.rpartition('.')[2]}")):
@@ -174,3 +180,11 @@ def _is_module_option(write: events.Write) -> bool:
     return bool(write.module) and any(
         write.stack.passes(f"/nn/modules/{file}.py") for file in ("activation", "dropout")
     )
+
+
+def _is_forward_hook(write: events.Write, line: Line) -> bool:
+    """Whether the write is a hook's, to the output that it was handed."""
+    caller = next((after for before, after in itertools.pairwise(write.stack) if before is line), None)
+    code = line.code.code
+    is_output = code.co_argcount > 2 and rewrites.written_name(line) == code.co_varnames[code.co_argcount - 1]
+    return caller is not None and caller.origin is Origin.TORCH and is_output and rewrites.only_for_effect(line)
