@@ -65,7 +65,7 @@ class Recording:
     def stop(self, error: BaseException | None) -> list[Finding]:
         recorder = self.recorder()
         try:
-            recorder.detach(self)
+            recorder.detach(self, isinstance(error, KeyboardInterrupt))
         except BaseException:  # an interrupt must not leave torch half patched
             recorder.detach(self)
             raise
@@ -143,7 +143,7 @@ class Recording:
     def receive(self, event: object) -> None:
         if self.output.rank is None and isinstance(event, (events.Introduced, events.Backward)):
             self._update_rank()  # the process group may begin and end inside the block
-        if self.is_recording or isinstance(event, (events.Fault, events.Limit, events.Introduced)):
+        if self.is_recording or isinstance(event, (events.Fault, events.Limit, events.Introduced, events.Forgotten)):
             self.session.receive(event)
 
     def note_step(self, optimizer: int | None, is_done: bool) -> None:

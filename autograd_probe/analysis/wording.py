@@ -53,6 +53,8 @@ def _excerpt(line: Line) -> Excerpt:
         raw = source.encode(errors="replace")
         start = len(raw[: line.span[1]].decode(errors="replace"))
         end = len(raw[: line.span[3]].decode(errors="replace")) if line.span[2] == line.number else len(source)
+        if source[start:].startswith("with ") and source.endswith(":"):  # before 3.13, Python marks the whole block
+            start, end = start + len("with "), len(source) - 1
     return Excerpt(line.file, line.number, source[:LONGEST_SOURCE], start, end)
 
 

@@ -63,7 +63,7 @@ class Backward(Part):
 
     @guarded
     def open(self, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
-        if internals.transform_level() is not None:
+        if internals.transform_level() is not None or internals.compile_context():
             return None
         thread = self.thread
         self.recorder.end_round()

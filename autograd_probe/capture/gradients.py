@@ -55,9 +55,10 @@ class Gradients(Part):
         self._forget(changed)
 
     @guarded
-    def interrupt(self) -> None:
+    def interrupt(self, in_the_middle: bool) -> None:
         """Recording stops for a while. From now on, each step notes what it left, to tell that from new gradients."""
-        self._forget([record for record in self.stepped if record not in self._left])
+        self._forget(list(self.holding if in_the_middle else self.stepped - self._left.keys()))
+        self.recorder.optimizers.interrupt()
         self._is_interrupted = True
 
     def note_stepped(self, leaves: list[Leaf], tensors: list[Tensor]) -> None:

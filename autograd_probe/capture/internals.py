@@ -57,6 +57,13 @@ def safe_version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(version_of, tensors))
+    except RuntimeError:
+        return list(map(safe_version_of, tensors))
+
+
 def local_shard(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_local_tensor", None) if type(tensor).__name__ == "DTensor" else None
 
@@ -114,11 +121,18 @@ ENGINES = [
     *_patch_point("autograd", "_engine_run_backward", "see backward()"),
     *_patch_point("autograd.graph", "_engine_run_backward", "see backward() in compiled code"),
 ]
-FUNCTIONS = [
-    (owner, "apply")
-    for owner in [_find("autograd.function._SingleLevelFunction", "tell the lines of custom Functions")]
-    if owner
-]
+# While `Function.apply` is Python, the class below it also sees calls through an alias that was bound earlier.
+_APPLY = vars(torch.autograd.Function).get("apply")
+FUNCTION_CLASS: Any = torch.autograd.Function.__mro__[1] if isinstance(_APPLY, classmethod) else torch.autograd.Function
+
+
+def own_apply(function: type) -> Callable[..., Any]:
+    """Torch's, in place of the probe's."""
+    is_inherited = FUNCTION_CLASS is not torch.autograd.Function or _APPLY is None
+    found: Callable[..., Any] = (
+        super(FUNCTION_CLASS, function).apply if is_inherited else _APPLY.__get__(None, function)
+    )  # type: ignore
+    return found
 
 
 def made_by(tensor: Tensor) -> Node:
@@ -252,6 +266,10 @@ transform_level: Callable[[], int | None] = _find(
     "_C._functorch.maybe_current_level", "step aside for torch.func", _always(None)
 )
 tracing_state: Callable[[], object] = _find("_C._get_tracing_state", "step aside for torch.jit.trace", _always(None))
+# On torch 2.8, `is_compiling()` is false while the backend traces.
+compile_context: Callable[[], object] = _find(
+    "_guards.CompileContext.try_get", "tell when torch compiles", _always(None)
+)
 _frames = _find("_C._dynamo.eval_frame", "keep torch.compile out of its own code")
 
 
@@ -292,3 +310,6 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 def is_step_region(region: object, frame: FrameType) -> bool:
     return str(getattr(region, "name", "")).startswith("Optimizer.step#") and frame.f_code.co_name == "wrapper"
+
+
+hide_from_compiler(own_apply.__code__, callees_too=True)

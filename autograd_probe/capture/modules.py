@@ -55,9 +55,9 @@ class Modules(Part):
 
     def _enter_outermost(self, module: nn.Module, known: Known | None, stack: Stack) -> Known | None:
         recorder = self.recorder
-        recorder.arm_this_thread()
-        if internals.transform_level() is not None:
+        if internals.transform_level() is not None or internals.compile_context():
             return known
+        recorder.arm_this_thread()
         if known is None or known.record.root in recorder.names.provisional:
             known = recorder.names.module(module)
         if known is not None and recorder.names.unconfirmed:

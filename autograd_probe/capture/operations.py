@@ -16,7 +16,7 @@ from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import base_of, grad_fn_of, next_sequence_number, unobserved, version_of
 from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
 from autograd_probe.capture.tensors import tensors_in, tensors_nested
-from autograd_probe.source.lines import Line, Origin, Stack
+from autograd_probe.source.lines import Origin, Stack
 
 Through = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -48,7 +48,7 @@ def _directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
 class Operations(Part):
     def setup(self) -> None:
-        self._ignored: dict[Line, bool] = {}
+        self._ignored: dict[Stack, bool] = {}
         self._criteria: set[Stack] = set()
         self.latest = 0  # the serial of the latest operation with a history
 
@@ -68,7 +68,7 @@ class Operations(Part):
                 return through, None
             if internals.transform_level() is not None or internals.tracing_state():
                 return through, None
-            if stack.line.origin is Origin.TORCH and self._is_ignored(stack.line, kind):
+            if stack.line.origin is Origin.TORCH and self._is_ignored(stack, kind):
                 return through, None
             with unobserved():
                 return through, self.start(kind, stack, frame, args, kwargs)
@@ -76,12 +76,15 @@ class Operations(Part):
             recorder.fault(error)
             return _directly, None
 
-    def _is_ignored(self, line: Line, kind: Kind) -> bool:
-        if line not in self._ignored:
+    def _is_ignored(self, stack: Stack, kind: Kind) -> bool:
+        ignored = self._ignored.get(stack)
+        if ignored is None:
+            line = stack.line
             file = line.file.replace("\\", "/")
             unscales = file.endswith("/amp/grad_scaler.py") and line.function not in ("scale", "apply_scale")
-            self._ignored[line] = unscales or any(part in file for part in _KEEPING_GRADIENTS)
-        return self._ignored[line] and kind.name not in ("_set_grad_enabled", "_broadcast_coalesced")
+            is_compiled = stack.passes("/_aot_autograd/")  # some backends run their graphs as Python, and most don't
+            ignored = self._ignored[stack] = unscales or is_compiled or any(part in file for part in _KEEPING_GRADIENTS)
+        return ignored and kind.name != "_set_grad_enabled"
 
     def start(
         self, kind: Kind, stack: Stack, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -140,7 +140,8 @@ class Optimizers(Part):
             record.is_inner = nested
         if nested:
             return None
-        self.known(optimizer).steps += 1
+        known = self.known(optimizer)
+        known.steps, known.version = known.steps + 1, None
         if not self.recorder.recording:
             return None
         step.depth = internals.remove_mode(self.recorder.mode)
@@ -210,9 +211,10 @@ class Optimizers(Part):
         step.announced += 1
         if not skipped:
             recorder.gradients.stepped.update(parameters)
-            step.moving, step.leaves = [tensors[i] for i in present], [leaves[i] for i in present]
-            step.versions = list(map(internals.safe_version_of, step.moving))
-            step.fingerprints = recorder.measure.before_step(step.moving)
+            if len(present) < len(tensors):
+                tensors, leaves = [tensors[index] for index in present], [leaves[index] for index in present]
+            step.fingerprints = recorder.measure.before_step(tensors)
+            step.leaves, step.versions, step.moving = leaves, internals.versions_of(tensors), tensors
 
     def _log_writes(self, step: Step) -> None:
         record = self.known(step.optimizer).record
@@ -220,7 +222,7 @@ class Optimizers(Part):
             if not type(step.optimizer).__module__.startswith("torch."):  # it may have assigned to `.data`
                 for leaf, tensor in zip(step.leaves, step.moving, strict=True):
                     self.tensors.move(leaf, tensor)
-            after = list(map(internals.safe_version_of, step.moving))
+            after = internals.versions_of(step.moving)
             self.recorder.writes.log_step(step.leaves, step.versions, after, step.stack, record)
             self.recorder.measure.after_step(step, record)
             self.recorder.gradients.note_stepped(step.leaves, step.moving)
@@ -258,6 +260,10 @@ class Optimizers(Part):
                 step = Step(optimizer, sites.stack_at(frame, self.thread.base), False)
                 self._announce(step, self.recorder.scaler_scale())
             self.recorder.after_step(id(optimizer))
+
+    def interrupt(self) -> None:
+        for known in self._known.values():
+            known.version = None
 
     def _notice_hidden_step(self, known: Known, frame: FrameType) -> None:
         """A compiled step runs no hooks. It shows as a new version of a parameter that no write accounts for."""

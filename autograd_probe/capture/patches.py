@@ -34,7 +34,7 @@ def current() -> Recorder | None:
 def recording() -> Recorder | None:
     if is_compiling():
         return None
-    recorder = active[0]
+    recorder = None if internals.compile_context() else active[0]
     return recorder if recorder is not None and recorder.recording and not recorder.thread.paused else None
 
 
@@ -89,8 +89,7 @@ def for_any_block(patches: Patches) -> None:
 
 def for_recording(patches: Patches) -> None:
     patches.wrap(nn.Module, "__call__", _call_module)
-    for owner, name in internals.FUNCTIONS:
-        patches.wrap(owner, name, _apply_function, classmethod)
+    patches.wrap(internals.FUNCTION_CLASS, "apply", _apply_function, classmethod)
     patches.wrap(Optimizer, "zero_grad", _zero_grad)
     patches.wrap(nn.Module, "zero_grad", _zero_grad)
     patches.wrap(Optimizer, "add_param_group", _add_param_group)
@@ -134,7 +133,7 @@ def _apply_function(_: object) -> Function:
         recorder = recording()
         call = recorder.modules.enter_function(cls, sys._getframe(1), args) if recorder else None
         try:
-            result = super(internals.FUNCTIONS[0][0], cls).apply(*args, **kwargs)
+            result = internals.own_apply(cls)(*args, **kwargs)
         except BaseException as error:
             if recorder and call:
                 recorder.modules.leave_function(call, None, error)
@@ -162,10 +161,11 @@ def _leave_region(original: Function) -> Function:
     """A step that raises runs no hook afterwards, but it does leave its region of the profiler."""
 
     def leave(region: object, kind: object, *details: object) -> Any:
+        result = original(region, kind, *details)
         if kind is not None and not is_compiling() and (recorder := active[0]) is not None:
             if internals.is_step_region(region, sys._getframe(1)):
                 recorder.optimizers.after_step(False)
-        return original(region, kind, *details)
+        return result
 
     return leave
 
@@ -243,9 +243,10 @@ def _enter_inference(original: Function) -> Function:
 
 def _leave_inference(original: Function) -> Function:
     def leave(self: Any, *details: object) -> Any:
+        result = original(self, *details)
         if recorder := recording():
             recorder.attributes.leave_inference(self)
-        return original(self, *details)
+        return result
 
     return leave
 
@@ -271,9 +272,10 @@ def _enter_hooks(original: Function) -> Function:
 
 def _leave_hooks(original: Function) -> Function:
     def leave(self: Any, *details: object) -> Any:
+        result = original(self, *details)  # first, so that no interrupt in the probe can come before it
         if not is_compiling() and (recorder := active[0]) is not None:
             recorder.saved.leave_hooks(self)
-        return original(self, *details)
+        return result
 
     return leave
 

@@ -85,6 +85,7 @@ class Recorder:
         self.tensors, self.thread, self.mode = earlier.tensors if earlier else Tensors(), ThreadState(), Mode(self)
         self.sinks: list[Sink] = []
         self.recording = self.counting = self.deep = self.measuring = False
+        self.is_sound = True  # no fault or interrupt has left its records half written
         self.home = threading.get_ident()
         self.operations, self.attributes, self.arithmetic = Operations(self), Attributes(self), Arithmetic(self)
         self.cuts, self.writes, self.saved = Cuts(self), Writes(self), Saved(self)
@@ -110,7 +111,9 @@ class Recorder:
         """A `with probe():` inside a loop need not work out the same names again in each round."""
         stack = sites.stack_at(frame, None)
         earlier = _latest[0][1] if _latest and _latest[0][0] is stack else None
-        recorder = Recorder(earlier if earlier and not earlier.sinks and earlier.names.are_all_alive() else None)
+        recorder = Recorder(
+            earlier if earlier and not earlier.sinks and earlier.is_sound and earlier.names.are_all_alive() else None
+        )
         _latest[:] = [(stack, recorder)]
         return recorder
 
@@ -124,11 +127,12 @@ class Recorder:
             sink.receive(events.Limit(text))
         self.optimizers.introduced.clear()
 
-    def detach(self, sink: Sink) -> None:
+    def detach(self, sink: Sink, is_interrupted: bool = False) -> None:
+        self.is_sound &= not is_interrupted
         try:
             if self.recording and self.sinks == [sink]:
                 self.nonfinite.finish()
-                self.gradients.interrupt()
+                self.gradients.interrupt(in_the_middle=False)
         finally:
             self.sinks = [other for other in self.sinks if other is not sink]
             self.refresh()
@@ -215,7 +219,7 @@ class Recorder:
         """Not during a backward, whose engine has its own copy of the stack of modes."""
         if self.recording != any(sink.is_recording for sink in self.sinks) and not self.backward.active:
             if self.recording:
-                self.gradients.interrupt()
+                self.gradients.interrupt(in_the_middle=True)
             self.refresh()
 
     def scaler_scale(self) -> float:
@@ -233,7 +237,7 @@ class Recorder:
     def fault(self, error: Exception, sink: Sink | None = None) -> None:
         if os.environ.get(RAISE_FAULTS):
             raise error
-        self.measuring = False  # it would no longer know what to restore
+        self.is_sound = self.measuring = False  # it would no longer know what to restore
         where = traceback.extract_tb(error.__traceback__)[-1]
         text = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
         with contextlib.suppress(Exception):

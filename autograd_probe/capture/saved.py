@@ -31,7 +31,7 @@ _STATISTICS = ("running_mean", "running_var")  # saved by batch norm, and not us
 class Saved(Part):
     def setup(self) -> None:
         self.any_regions = False
-        self._regions: dict[int, Region] = {}  # by the id of the hooks, while they are in force
+        self._regions: dict[int, tuple[Region, dict[str, Any]]] = {}  # by the id of the hooks, while they are in force
 
     def kept(self, tensor: Tensor, *, with_contents: bool = False) -> Kept | None:
         stored = self.tensors.stored(tensor)
@@ -51,11 +51,12 @@ class Saved(Part):
         stack, module = sites.stack_at(frame, thread.base), thread.module.name if thread.module else ""
         region = Region(kinds.get(type(hooks), "hooks"), stack, module, next_serial(), thread.region)
         if region.kind == "checkpoint":
+            while frame.f_code.co_name == "__enter__" and frame.f_back:
+                frame = frame.f_back
             inputs, region.selective = internals.checkpoint_call(variables.of_frame(frame))
             region.inputs = tuple(kept for tensor in tensors_in(inputs) if (kept := self.kept(tensor)))
         region.foreign = not str(getattr(pack, "__module__", "")).startswith("torch.")
         thread.region, self.any_regions = region, True
-        self._regions[id(hooks)] = region
 
         def chained(tensor: Tensor) -> Any:
             if region.kind == "hooks":
@@ -66,6 +67,7 @@ class Saved(Part):
             return pack(tensor)
 
         vars(chained).update(getattr(pack, "__dict__", {}))
+        self._regions[id(hooks)] = region, vars(chained)
         internals.hide_from_compiler(chained.__code__, callees_too=False)
         return chained
 
@@ -93,9 +95,10 @@ class Saved(Part):
 
     @guarded
     def leave_hooks(self, hooks: object) -> None:
-        region = self._regions.pop(id(hooks), None)
-        if region is None:
+        if id(hooks) not in self._regions:
             return
+        region, copied = self._regions.pop(id(hooks))
+        copied.clear()  # the graph keeps the hook, and must not keep what torch had hung on the original
         self.thread.region = region.outer
         self.thread.unclaimed.clear()
         run = self.recorder.backward.active[-1] if self.recorder.backward.active else None
@@ -136,6 +139,8 @@ class Saved(Part):
         assert run.graph and run.plan and run.mark
         ops, recorder = run.graph.ops, self.recorder
         since = recorder.writes.latest_untracked
+        if not recorder.is_sound:  # it might not know which saves have hooks, and run them
+            return
         if not (self.any_regions or recorder.deep or since > self._oldest(run)):
             return
         found: dict[object, events.UntrackedWrite] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -78,7 +79,7 @@ class Writes(Part):
         write.module = thread.module.name if thread.module else ""
         write.in_backward = thread.backward is not None
         if threading.get_ident() != self.recorder.home and not write.in_backward:
-            write.thread = threading.current_thread().name
+            write.thread = re.sub(r"Thread-\d+ \((.*)\)", r"\1", threading.current_thread().name)
         return write
 
     def log(self, stored: Stored, write: Write) -> None:

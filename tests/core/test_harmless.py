@@ -1,9 +1,11 @@
 """Unusual tensors and transforms give the same bits under the probe, and its own failures stay its own."""
 
 import contextlib
+import gc
 import inspect
 import io
 import random
+import subprocess
 import sys
 import threading
 import warnings
@@ -243,12 +245,17 @@ def test_a_fault_in_a_rule_or_the_log_does_not_end_the_run(monkeypatch):
 
 
 def interrupted(after):
-    """Raise KeyboardInterrupt at that call or return in the probe's code, where Python may deliver a signal."""
+    """Raise KeyboardInterrupt at that call in the probe's code, where Python may deliver a signal.
+
+    Not on entering the wrapper of an `__exit__`: there, torch's own method would be cut off just the same.
+    """
     count = 0
 
     def trace(frame, event, argument):
         nonlocal count
-        if event == "call" and "autograd_probe" in frame.f_code.co_filename and not frame.f_code.co_flags & 0x20:
+        code = frame.f_code
+        is_exit = code.co_qualname.startswith("_leave_") and code.co_name == "leave"
+        if "autograd_probe" in code.co_filename and not (is_exit or code.co_flags & inspect.CO_GENERATOR):
             count += 1
             if count == after:
                 raise KeyboardInterrupt
@@ -275,6 +282,8 @@ def test_an_interrupt_at_any_moment_arrives_and_leaves_torch_as_it_was(seed):
         torch.set_grad_enabled(True)  # torch's own contexts are no safer against an interrupt
         assert state_of_torch() == before
         assert not torch.is_inference_mode_enabled()
+        with torch.autograd.graph.disable_saved_tensors_hooks("some were left"):
+            assert gc.isenabled()
     with probe(log=None) as p:
         assert same(busy_program(), expected)
     assert alarms(p.report) == ["inplace-modified"]
@@ -291,8 +300,6 @@ def test_an_interrupt_at_any_moment_arrives_and_leaves_torch_as_it_was(seed):
     ],
 )
 def test_a_missing_private_name_costs_one_feature_and_is_said(name, tmp_path):
-    import subprocess
-
     script = tmp_path / "train.py"
     script.write_text(f"""
 import torch
@@ -310,6 +317,11 @@ try:
 except RuntimeError:
     print(p.report)
 """)
-    printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv[1])", script],
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
     assert "`result += 1` changed result" in printed
     assert f"this torch has no torch.{name}" in printed

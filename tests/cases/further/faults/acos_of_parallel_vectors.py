@@ -1,4 +1,4 @@
-"""The cosine is clamped to exactly one, where acos has an infinite slope.
+"""The cosine is exactly one, where acos has an infinite slope.
 
 expect: nonfinite-gradient
 """
@@ -12,7 +12,7 @@ direction = nn.Parameter(torch.tensor([1.0, 0.0]))
 optimizer = torch.optim.SGD([direction], lr=0.1)
 
 for step in range(2):
-    cosine = (torch.eye(2) @ direction).clamp(-1, 1)
+    cosine = torch.eye(2) @ direction
     angle = torch.acos(cosine)  # @origin
     loss = angle.mean()
     optimizer.zero_grad()
