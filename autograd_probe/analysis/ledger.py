@@ -6,6 +6,7 @@ Parameters whose gradients have had the same history share one `Held`, so most w
 from __future__ import annotations
 
 import collections
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -88,9 +89,13 @@ class Ledger:
         self._readings = weakref.WeakKeyDictionary()
 
     def groups(self, parameters: Iterable[events.Parameter]) -> dict[Held, list[events.Parameter]]:
-        found, held = collections.defaultdict(list), self.held
-        for parameter in parameters:
-            found[held.get(parameter, EMPTY)].append(parameter)
+        parameters = list(parameters)
+        helds = list(map(self.held.get, parameters, itertools.repeat(EMPTY)))
+        if len(set(helds)) == 1:
+            return {helds[0]: parameters}
+        found = collections.defaultdict(list)
+        for parameter, held in zip(parameters, helds, strict=True):
+            found[held].append(parameter)
         return found
 
     def on_backward(self, event: events.Backward) -> None:

@@ -21,6 +21,7 @@ from autograd_probe.report import Finding, Report, Update
 AnyRule = TypeVar("AnyRule", bound=rules.Rule)
 
 MOST_FINDINGS = 20  # of one code
+_PLACES: dict[str, list[int]] = {}  # for each handler's name, which followers have it
 _SEVERITIES = ("error", "warning", "note")
 
 # Each item of a loss's target is a name, or a function that gives its parameters.
@@ -47,7 +48,10 @@ class Session:
         if handlers is None:
             name = _handler_name(type(event).__name__)
             followers = (self, self.clock, self.losses, self.ledger, self.timeline, *self.rules.values())
-            handlers = self._handlers[type(event)] = [getattr(each, name) for each in followers if hasattr(each, name)]
+            places = _PLACES.get(name) or _PLACES.setdefault(
+                name, [n for n, f in enumerate(followers) if hasattr(f, name)]
+            )
+            handlers = self._handlers[type(event)] = [getattr(followers[place], name) for place in places]
         for handler in handlers:
             handler(event)
 

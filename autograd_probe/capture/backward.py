@@ -14,10 +14,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
+from autograd_probe.capture.deposits import Arrivals, Deposits, grad_of
 from autograd_probe.capture.flow import Plan, Planner
+from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.graph import Graph, behind_passing
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import grad_fn_of
+from autograd_probe.capture.origins import Watch
 from autograd_probe.capture.records import OP, Leaf, Mark, Op, Region, Taint, Trace, combine, next_serial
 from autograd_probe.source.lines import Stack
 
@@ -42,10 +45,11 @@ class Run:
     plan: Plan | None = None
     mark: Mark | None = None
     leaves: list[Leaf] = field(default_factory=list)
-    awaited: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by id: the variable and its grad's stamp
+    deposits: Deposits | None = None
     first: int = 0
     pushed: bool = False
     restore: tuple[Any, ...] = ()
+    watch: Watch | None = None
     hooks: list[Any] = field(default_factory=list)
     deferred: list[object] = field(default_factory=list)  # events, unless torch raises
     recomputed: Region | None = None  # the latest checkpoint to have run again
@@ -96,14 +100,15 @@ class Backward(Part):
         assert run.graph and run.plan and run.mark
         graph, plan, event = run.graph, run.plan, run.mark.event
         if run.accumulates:
-            grads = [variable.grad for variable in graph.variables]
-            recorder.gradients.reconcile(
-                [leaf.record for leaf in run.leaves if leaf.record and not leaf.twin],
-                [grad for grad, leaf in zip(grads, run.leaves, strict=True) if leaf.record and not leaf.twin],
-            )
-            for position, (variable, grad) in enumerate(zip(graph.variables, grads, strict=True)):
-                if plan.groups[position]:
-                    run.awaited[id(variable)] = (position, 0, 0) if grad is None else (position, *_stamp(grad))
+            grads = list(map(grad_of, graph.variables))
+            if recorder.gradients.holding:
+                own = [
+                    (leaf.record, grad)
+                    for leaf, grad in zip(run.leaves, grads, strict=True)
+                    if leaf.record and not leaf.twin
+                ]
+                recorder.gradients.reconcile([record for record, _ in own], [grad for _, grad in own])
+            run.deposits = Deposits(plan, graph.variables, run.leaves, grads)
         event.watched = self._is_watched(graph)
         recorder.emit(event)
         recorder.saved.check(run)
@@ -195,21 +200,12 @@ class Backward(Part):
     def collect(self, tensors: list[Tensor]) -> None:
         """A hook is about to use these parameters' gradients, in the middle of a backward."""
         for run in self.active:
-            self._deposit(run, [id(tensor) for tensor in tensors if id(tensor) in run.awaited])
+            self.recorder.nonfinite.note_change()  # the backward is not over, so nothing has been checked
+            if run.deposits is not None:
+                self._announce(run, run.deposits.of(tensors))
 
-    def _deposit(self, run: Run, keys: list[int], completed: bool = False) -> None:
-        if not keys or not run.graph or not run.plan or not run.mark:
-            return
-        arrived: dict[events.Share, list[events.Parameter]] = collections.defaultdict(list)
-        variables, groups = run.graph.variables, run.plan.groups
-        for key in keys:
-            position, address, version = run.awaited[key]
-            leaf, grad = run.leaves[position], variables[position].grad
-            if (grad is not None and (not address or _stamp(grad) != (address, version))) or (completed and leaf.twin):
-                del run.awaited[key]
-                for share in groups[position]:
-                    assert leaf.record
-                    arrived[share].append(leaf.record)
+    def _announce(self, run: Run, arrived: Arrivals) -> None:
+        assert run.mark
         for share, records in arrived.items():
             self.recorder.gradients.note_deposit(records)
             for synced, some in self.recorder.distributed.by_synchrony(records):
@@ -226,7 +222,10 @@ class Backward(Part):
             self.thread.backward, self.thread.grad_off = run.restore
             self.active.remove(run)
         if self.recorder.recording:
-            self._deposit(run, list(run.awaited), completed=error is None)
+            if run.deposits is not None and run.graph is not None:
+                grads = list(map(grad_of, run.graph.variables))
+                self._announce(run, run.deposits.remaining(grads, completed=error is None))
+                self.recorder.nonfinite.check_deposits(run, grads)
             for event in run.deferred if error is None else ():
                 self.recorder.emit(event)
             if error is None and run.mark and not run.accumulates:
@@ -252,7 +251,7 @@ class Backward(Part):
                     trace.cuts = (Taint("grad", run.stack, "grad", trace.fed, trace.last), *trace.cuts[:4])
                 self.tensors.remember(result, trace)
             elif grad_fn_of(result) is not None and OP not in grad_fn_of(result).metadata:
-                trace.name, trace.owner = "grad", self.tensors.owner
+                trace.kind, trace.owner = Kind("grad"), self.tensors.owner
                 trace.first, trace.last_node, trace.serial = run.first, last, run.mark.event.serial
                 trace.form = (run.stack,)
                 grad_fn_of(result).metadata[OP] = trace
@@ -267,7 +266,3 @@ def node_of(value: Tensor | GradientEdge) -> internals.Node:
         return grad_fn_of(value) or get_gradient_edge(value).node
     except (AssertionError, AttributeError):  # a view taken under no_grad, or what torch.func.vjp left, has no node
         return None
-
-
-def _stamp(grad: Tensor) -> tuple[int, int]:
-    return internals.address_of(grad), internals.safe_version_of(grad)

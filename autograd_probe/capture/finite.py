@@ -32,21 +32,28 @@ def check(tensors: Iterable[Tensor | None]) -> Check:
         return torch.stack([each.to(largest[0].device, torch.float32) for each in largest]).max()
 
 
-def check_together(tensors: Sequence[Tensor]) -> Check:
-    """For a step's gradients, which are often many and small."""
+def check_each(tensors: Sequence[Tensor]) -> list[Check]:
+    on_device = [
+        type(t) is Tensor and t.is_cuda and t.dtype in _READABLE and not t.is_sparse and t.numel() for t in tensors
+    ]
+    if tensors and all(on_device):
+        with internals.undispatched():
+            return list(internals.norms_of([tensor.detach() for tensor in tensors], math.inf))
+    return [check([tensor]) for tensor in tensors]
+
+
+def are_plainly_finite(tensors: Sequence[Tensor]) -> bool:
+    """The quick answer for a model's gradients on the CPU, which are often many and small."""
+    if set(map(type, tensors)) != {Tensor} or not tensors[0].is_cpu or tensors[0].requires_grad:
+        return not tensors
     try:
-        if (
-            len(tensors) > 1
-            and type(tensors[0]) is Tensor
-            and tensors[0].is_cpu
-            and max(map(Tensor.numel, tensors)) <= SMALL
-        ):
-            with internals.undispatched():
-                if len(set(map(type, tensors))) == 1 and math.isfinite(internals.flattened(tensors).sum().item()):
-                    return True
+        with internals.undispatched():
+            small = max(map(Tensor.numel, tensors)) <= SMALL
+            return math.isfinite(
+                sum(each.sum().item() for each in ([internals.flattened(tensors)] if small else tensors))
+            )
     except (RuntimeError, TypeError):  # sparse, complex, or on several devices
-        pass
-    return check(tensors)
+        return False
 
 
 def is_plainly_finite(tensor: Tensor | None) -> bool:

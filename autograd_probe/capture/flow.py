@@ -41,6 +41,7 @@ class Plan:
     seeds: list[list[int]] = field(default_factory=list)  # for each finest term, the nodes at which it begins
     first_use: dict[object, Stack | None] = field(default_factory=dict)  # where each line's result went first
     gates: dict[int, dict[int, int]] = field(default_factory=dict)  # for each node of a sum: the terms behind a child
+    arrivals: dict[events.Share, list[events.Parameter]] | None = None  # when each variable gets its gradient
     checks: Checks | None = None
     signature: tuple[object, ...] = ()
 

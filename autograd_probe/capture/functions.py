@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -25,12 +25,23 @@ class Role(enum.Enum):
     SPECIAL = enum.auto()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Kind:
     name: str
     role: Role = Role.OTHER
     access: str = ""  # get, set or delete, for an attribute
     is_criterion: bool = False
+
+    # Asked for at each call, where reading a member of an enum would be felt
+    is_special: bool = field(init=False)
+    is_factory: bool = field(init=False)
+    is_arithmetic: bool = field(init=False)
+    only_reads: bool = field(init=False)  # unless it is given `out=` or `inplace=True`
+
+    def __post_init__(self) -> None:
+        self.is_special, self.is_factory = self.role is Role.SPECIAL, self.role is Role.FACTORY
+        self.only_reads = self.name in _READING
+        self.is_arithmetic = self.role in (Role.SUM, Role.SCALE, Role.JOIN, Role.ASSIGN)
 
     @property
     def stem(self) -> str:
@@ -38,6 +49,36 @@ class Kind:
         return _stem(self.name)
 
 
+_READING = frozenset(
+    [
+        "linear",
+        "conv1d",
+        "conv2d",
+        "matmul",
+        "relu",
+        "gelu",
+        "silu",
+        "tanh",
+        "sigmoid",
+        "softmax",
+        "dropout",
+        "layer_norm",
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "sum",
+        "mean",
+        "cat",
+        "stack",
+        "view",
+        "reshape",
+        "transpose",
+        "__getitem__",
+        "gru_cell",
+        "lstm_cell",
+    ]
+)
 OTHER = Kind("")
 
 _ROLES = {

@@ -29,7 +29,7 @@ class Gradients(Part):
         self.holding: set[events.Parameter] = set()  # the ledger lists something for these
         self.stepped: set[events.Parameter] = set()  # ...which a step has applied
         self._left: dict[events.Parameter, tuple[int, int, Stored | None]] = {}
-        self._is_interrupted = False
+        self._is_interrupted = self.any_fetched = False
         self._overwritten: dict[events.Parameter, bool] = {}  # whether with an owned parameter's value
         self.updated_by_hand = False  # since the latest backward
         self._read = 0  # the leaves whose gradient has been used since the latest backward
@@ -44,6 +44,8 @@ class Gradients(Part):
 
     def reconcile(self, records: list[events.Parameter], grads: list[Tensor | None]) -> None:
         """Catch up with what was done to the gradients unseen."""
+        if self.holding.isdisjoint(records) or not (self.stepped or self._left or any(g is None for g in grads)):
+            return
         gone, changed = [], []
         for record, grad in zip(records, grads, strict=True):
             if record in self.holding:
@@ -73,6 +75,7 @@ class Gradients(Part):
     def _forget(self, records: list[events.Parameter]) -> None:
         if records:
             self.stepped.difference_update(records)
+            self.recorder.nonfinite.note_change()
             self.recorder.emit(events.Forgotten(records))
 
     def clear(
@@ -117,7 +120,7 @@ class Gradients(Part):
             if stored.gradients is None:
                 stored.gradients = {}
             stored.gradients[int(grad.storage_offset())] = leaf, grad.numel()
-            leaf.gradient = stored
+            leaf.gradient, self.any_fetched = stored, True
 
     def owners_of(self, tensor: Tensor, stored: Stored) -> list[tuple[Leaf, bool]]:
         """The leaves whose `.grad` the tensor overlaps, each with whether it covers all of it."""
@@ -208,6 +211,7 @@ class Gradients(Part):
 
     def _write_gradients(self, call: Call, owners: list[tuple[Leaf, bool]], source: Trace) -> None:
         name, value = call.kind.name, call.args[-1]
+        self.recorder.nonfinite.note_change()
         copies = name in _COPYING or assigns_all(call)
         by_zero = isinstance(value, (int, float)) and value == 0 and (name in _BY_ZERO or copies)
         for leaf, whole in owners:
@@ -225,6 +229,7 @@ class Gradients(Part):
             self.clear([leaf.record], stack)
             return
         self.holding.add(leaf.record)
+        self.recorder.nonfinite.note_change()
         self._read &= ~leaf.fed
         self.recorder.emit(
             events.Assigned(leaf.record, self._ingredients(trace.gradients if trace else None, leaf), adds)
@@ -235,6 +240,7 @@ class Gradients(Part):
             return
         if source.gradients:
             ingredients = self._ingredients(source.gradients, leaf)
+            self.recorder.nonfinite.note_change()
             self.recorder.nonfinite.check_gradients([leaf.record], [value], skipped=True)
             self.recorder.emit(events.HandUpdate(leaf.record, ingredients, stack, serial))
             self.updated_by_hand = True

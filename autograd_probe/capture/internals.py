@@ -122,16 +122,16 @@ ENGINES = [
     *_patch_point("autograd.graph", "_engine_run_backward", "see backward() in compiled code"),
 ]
 # While `Function.apply` is Python, the class below it also sees calls through an alias that was bound earlier.
-_APPLY = vars(torch.autograd.Function).get("apply")
+_APPLY: Any = vars(torch.autograd.Function)["apply"]
 FUNCTION_CLASS: Any = torch.autograd.Function.__mro__[1] if isinstance(_APPLY, classmethod) else torch.autograd.Function
 
 
 def own_apply(function: type) -> Callable[..., Any]:
     """Torch's, in place of the probe's."""
-    is_inherited = FUNCTION_CLASS is not torch.autograd.Function or _APPLY is None
-    found: Callable[..., Any] = (
-        super(FUNCTION_CLASS, function).apply if is_inherited else _APPLY.__get__(None, function)
-    )  # type: ignore
+    if FUNCTION_CLASS is torch.autograd.Function:
+        found: Callable[..., Any] = _APPLY.__get__(None, function)
+    else:
+        found = getattr(super(FUNCTION_CLASS, function), "apply")  # noqa: B009 (mypy can't follow this super)
     return found
 
 

@@ -32,11 +32,13 @@ class Modules(Part):
 
     def enter(self, module: nn.Module, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
         thread = self.thread
-        outer = thread.base, thread.running, thread.module
+        base, running, record = thread.base, thread.running, thread.module
         try:
-            stack = sites.stack_at(frame, outer[0])
-            known = self.recorder.names.known(module)
-            if known is None or outer[2] is None:
+            stack = sites.stack_at(frame, base)
+            known = self.recorder.names.modules.get(id(module))
+            if known is not None and known.module() is not module:
+                known = None
+            if known is None or record is None:
                 with internals.unobserved():
                     known = self._enter_outermost(module, known, stack)
             call = depth = None
@@ -48,10 +50,10 @@ class Modules(Part):
                     self.recorder.distributed.enter(module, known.record)
                 thread.running, thread.module = module, known.record
             thread.base = stack
-            return *outer, call, depth, known
+            return base, running, record, call, depth, known
         except Exception as error:
             self.recorder.fault(error)
-            return *outer, None, None, None
+            return base, running, record, None, None, None
 
     def _enter_outermost(self, module: nn.Module, known: Known | None, stack: Stack) -> Known | None:
         recorder = self.recorder
@@ -83,12 +85,12 @@ class Modules(Part):
 
     def leave(self, entered: Entered, result: object, error: BaseException | None) -> None:
         thread = self.thread
-        stack, module = thread.base, thread.running
+        stack = thread.base
         thread.base, thread.running, thread.module, call, depth, known = entered
         if depth is not None:
             internals.insert_mode(self.recorder.mode, depth)
-        if known is not None and stack is not None and (call is not None or known.is_ddp):
-            self._leave_notable(known, module, stack, call, result, error)
+        if known is not None and (call is not None or known.is_ddp) and stack is not None:
+            self._leave_notable(known, known.module(), stack, call, result, error)
 
     @guarded
     def _leave_notable(
@@ -125,7 +127,7 @@ class Modules(Part):
         outputs = [tensor for _, tensor in tensors_within(result, 1) if tensor.requires_grad]
         inside = [trace for tensor in outputs if (trace := self.tensors.without_history(tensor))]
         # Its forward has been seen, writes included; only its node is new.
-        call.versions = list(map(internals.safe_version_of, call.inputs))
+        call.versions = None
         if outputs:
             self.recorder.operations.record(call, outputs)
         for tensor in outputs:

@@ -61,6 +61,7 @@ class Names(Part):
     def _drop(self, root: events.Module) -> None:
         """A module that has had no part in this block's backwards gives up its names."""
         self.provisional.pop(root, None)
+        self.tensors.made += 1
         self._roots = [known for known in self._roots if known.record is not root]
         self.modules = {key: known for key, known in self.modules.items() if known.record.root is not root}
         self._known_by_name = {
@@ -222,6 +223,7 @@ class Names(Part):
             record.attached, record.frozen, record.unfrozen = leaf.attached, leaf.first_frozen, leaf.unfrozen
         record.shape = shape_of(tensor)
         leaf.record = record
+        self.tensors.made += 1
         return record
 
     def ask_running_module(self, leaf: Leaf) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,6 +31,7 @@ class Nonfinite(Part):
     def setup(self) -> None:
         self._watches: collections.deque[Watch] = collections.deque(maxlen=MOST_WATCHES)
         self._spoiled = False  # non-finite values have been reported, or are in the weights already
+        self._are_checked = True  # each gradient was finite after its backward, and none has been changed since
         self._in_forward: events.NonfiniteLoss | None = None
 
     # The forward
@@ -77,16 +79,17 @@ class Nonfinite(Part):
             return
         graph, plan = run.graph, run.plan
         if plan.checks is None:
-            plan.checks = plan_checks(graph, plan, run)
+            plan.checks = plan_checks(graph, plan.runs)
         watch = Watch(plan.checks)
         if run.outer is None:
             self._in_forward = None
             self._check_loss(run, watch)
         self._watches.append(watch)
+        run.watch = watch
         nodes, hook = graph.nodes, self._hook
         run.hooks = [
             nodes[number].register_hook(functools.partial(hook, watch, number, positions))
-            for number, positions in plan.checks.hooked
+            for number, positions in plan.checks.hooked.items()
         ]
 
     def _hook(
@@ -151,13 +154,38 @@ class Nonfinite(Part):
                 self._report_loss(watch.loss[1], watch.loss[2], None, [])
             watch.loss = None
 
+    def check_deposits(self, run: Run, found: list[Tensor | None]) -> None:
+        """Now, since clipping would spread a NaN to all gradients and hide where it came from."""
+        if run.watch is None or run.graph is None:
+            return
+        entries = zip(run.graph.accumulators, run.leaves, run.graph.variables, strict=True)
+        grads = [grad for grad in found if grad is not None]
+        if finite.are_plainly_finite(grads):
+            self._are_checked &= len(grads) == len(found)  # FSDP moves them elsewhere
+            return
+        self._are_checked = False
+        present = [
+            (number, leaf.record, tensor.grad)
+            for number, leaf, tensor in entries
+            if leaf.record and tensor.grad is not None
+        ]
+        results = finite.check_each([grad for _, _, grad in present])
+        run.watch.leaves = {
+            number: (record, result) for (number, record, _), result in zip(present, results, strict=True)
+        }
+
+    def note_change(self) -> None:
+        """Something other than a backward has changed a gradient."""
+        self._are_checked = False
+
     # The step
 
-    def check_gradients(self, records: list[events.Parameter], grads: list[Tensor], skipped: bool) -> None:
-        if self._spoiled:
+    def check_gradients(self, records: list[events.Parameter], found: Sequence[Tensor | None], skipped: bool) -> None:
+        if self._spoiled or (self._are_checked and self.recorder.gradients.holding.issuperset(records)):
             return
+        grads = [grad for grad in found if grad is not None]
         losses = [watch.loss[0] for watch in self._watches if watch.loss]
-        if finite.read(finite.check([*grads, *losses]) if losses else finite.check_together(grads)):
+        if finite.are_plainly_finite(grads) and not losses or finite.read(finite.check([*grads, *losses])):
             for watch in self._watches:
                 watch.loss = None
             return
@@ -170,8 +198,9 @@ class Nonfinite(Part):
 
     def forget(self) -> None:
         """An iteration has ended. A slower optimizer may still step on its gradients."""
-        kept = [watch for watch in self._watches if any(check is False for _, check in watch.results.values())]
+        kept = [watch for watch in self._watches if any(check is False for _, check in watch.leaves.values())]
         recent = list(self._watches)[-4:]
+        self._are_checked |= not self.recorder.gradients.holding - self.recorder.gradients.stepped and not kept
         self._watches.clear()
         self._watches.extend(dict.fromkeys([*kept[-4:], *recent]))
 

@@ -11,9 +11,16 @@ from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
-from autograd_probe.capture.functions import Kind, Role
+from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.internals import base_of, grad_fn_of, next_sequence_number, unobserved, version_of
+from autograd_probe.capture.internals import (
+    HANDLER_CODE,
+    base_of,
+    grad_fn_of,
+    next_sequence_number,
+    unobserved,
+    versions_of,
+)
 from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
 from autograd_probe.capture.tensors import tensors_in, tensors_nested
 from autograd_probe.source.lines import Origin, Stack
@@ -22,20 +29,18 @@ Through = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 # These change gradients without changing which losses they came from.
 _KEEPING_GRADIENTS = ("/nn/utils/clip_grad.py", "/distributed/fsdp/", "/nn/parallel/distributed.py")
-_ARITHMETIC = (Role.SUM, Role.SCALE, Role.JOIN, Role.ASSIGN)
 
 
 class Call:
     """An operation in progress."""
 
-    __slots__ = ("kind", "stack", "args", "kwargs", "inputs", "traces", "versions", "first", "frame", "before", "outer")
+    __slots__ = ("kind", "stack", "args", "inputs", "traces", "versions", "first", "frame", "before", "outer")
     kind: Kind
     stack: Stack
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
     inputs: list[Tensor]
     traces: list[Trace]
-    versions: list[int]
+    versions: list[int] | None
     first: int
     frame: FrameType
     before: Any  # what a special function, or a write that torch won't see, needs to know afterwards
@@ -58,7 +63,8 @@ class Operations(Part):
         """How to make the call, and what `finish` needs; None if the call is not recorded."""
         recorder = self.recorder
         try:
-            frame = sites.caller_of(frame)
+            if frame.f_code is HANDLER_CODE:
+                frame = sites.caller_of(frame)
             stack = sites.stack_at(frame, self.thread.base)
             through = sites.trampoline(frame, stack.line)
             if kwargs:
@@ -68,7 +74,7 @@ class Operations(Part):
                 return through, None
             if internals.transform_level() is not None or internals.tracing_state():
                 return through, None
-            if stack.line.origin is Origin.TORCH and self._is_ignored(stack, kind):
+            if self._ignored.get(stack, True) and self._is_ignored(stack, kind):
                 return through, None
             with unobserved():
                 return through, self.start(kind, stack, frame, args, kwargs)
@@ -83,26 +89,26 @@ class Operations(Part):
             file = line.file.replace("\\", "/")
             unscales = file.endswith("/amp/grad_scaler.py") and line.function not in ("scale", "apply_scale")
             is_compiled = stack.passes("/_aot_autograd/")  # some backends run their graphs as Python, and most don't
-            ignored = self._ignored[stack] = unscales or is_compiled or any(part in file for part in _KEEPING_GRADIENTS)
+            ignored = unscales or is_compiled or any(part in file for part in _KEEPING_GRADIENTS)
+            ignored = self._ignored[stack] = ignored and line.origin is Origin.TORCH
         return ignored and kind.name != "_set_grad_enabled"
 
     def start(
         self, kind: Kind, stack: Stack, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call | None:
         call = Call()
-        call.kind, call.stack, call.args, call.kwargs, call.frame, call.before = kind, stack, args, kwargs, frame, None
-        if kind.role is Role.SPECIAL:
+        call.kind, call.stack, call.args = kind, stack, args
+        call.frame, call.before = frame, None
+        if kind.is_special:
             return self.recorder.attributes.before(call)
-        find = tensors_nested if kind.role is Role.FACTORY else tensors_in
+        find = tensors_nested if kind.is_factory else tensors_in
         inputs = call.inputs = find((*args, *kwargs.values()) if kwargs else args)
-        try:
-            call.versions = list(map(version_of, inputs))
-        except RuntimeError:
-            call.versions = list(map(internals.safe_version_of, inputs))
+        may_write = not kind.only_reads or (kwargs and (kwargs.get("inplace") or "out" in kwargs))
+        call.versions = versions_of(inputs) if may_write else None
         traces = call.traces = []
-        trace_of = self.tensors.trace
+        tensors = self.tensors
         for tensor in inputs:
-            trace = trace_of(tensor)
+            trace = tensors.trace(tensor)
             if trace is None or not trace.has_history:
                 trace = self._outside_graph(call, tensor, trace)
             if trace is not None:
@@ -123,7 +129,7 @@ class Operations(Part):
     def finish(self, call: Call, result: Any) -> None:
         try:
             with unobserved():
-                if call.kind.role is Role.SPECIAL:
+                if call.kind.is_special:
                     self.recorder.attributes.after(call, result)
                 else:
                     self.record(call, [result] if isinstance(result, Tensor) else tensors_in((result,)))
@@ -133,12 +139,10 @@ class Operations(Part):
     def record(self, call: Call, outputs: list[Tensor]) -> None:
         recorder = self.recorder
         last = next_sequence_number()
-        try:
-            versions = list(map(version_of, call.inputs))
-        except RuntimeError:
-            versions = list(map(internals.safe_version_of, call.inputs))
         serial = next_serial()
-        written = recorder.writes.note(call, versions, serial) if versions != call.versions else []
+        written = []
+        if call.versions and (versions := versions_of(call.inputs)) != call.versions:
+            written = recorder.writes.note(call, call.versions, versions, serial)
         op = None
         plain = False
         for tensor in (*outputs, *written) if written else outputs:
@@ -155,7 +159,7 @@ class Operations(Part):
         if op is not None:
             if written or self.thread.region or recorder.deep:
                 recorder.saved.note(op, call, outputs, written)
-            if call.kind.role in _ARITHMETIC:
+            if call.kind.is_arithmetic:
                 recorder.arithmetic.note(op, call)
         if op is None or plain:
             recorder.cuts.note(call, outputs, written, serial)
@@ -164,8 +168,13 @@ class Operations(Part):
 
     def _new_op(self, call: Call, output: Tensor, last: int, serial: int) -> Op:
         op = Op()
-        op.kind, op.name, op.stack, op.owner = call.kind, call.kind.name, call.stack, self.tensors.owner
-        op.module, op.serial, op.first, op.last_node = self.thread.module, serial, call.first, last
+        op.kind = kind = call.kind
+        op.stack = stack = call.stack
+        op.module = module = self.thread.module
+        op.owner = self.tensors.owner
+        op.serial = serial
+        op.first = call.first
+        op.last_node = last
         self.latest = serial
         fed = frozen = 0
         cuts: tuple[Taint, ...] = ()
@@ -173,7 +182,8 @@ class Operations(Part):
         nearest = None
         for trace in call.traces:  # `combine`, and more, in one loop
             fed |= trace.fed
-            frozen |= trace.frozen
+            if trace.frozen:
+                frozen |= trace.frozen
             leaf = trace.last
             nearest = leaf or nearest
             if trace.cuts:
@@ -192,21 +202,25 @@ class Operations(Part):
             leaf.pending = True
             if leaf.record is None and not leaf.searched:
                 self.recorder.names.ask_running_module(leaf)
-        op.fed, op.frozen, op.cuts, op.last, op.leaves = fed, frozen, cuts, nearest, leaves
+        op.fed = fed
+        op.last = nearest
+        if frozen or cuts:
+            op.frozen, op.cuts = frozen, cuts
         if leaves:
+            op.leaves = leaves
             self.recorder.retention.note_start(op)
         if output.numel() == 1:
             op.scalar = True
             self.recorder.nonfinite.check_value(op, output)
-        op.form = (op.stack, op.module, op.scalar, op.frozen, op.cuts)
-        if call.kind.is_criterion and call.stack not in self._criteria and not self.thread.backward:
+        op.form = (stack, module, op.scalar, frozen, cuts)
+        if kind.is_criterion and call.stack not in self._criteria and not self.thread.backward:
             self._criteria.add(call.stack)
             self.recorder.emit(events.Criterion(events.Operation(call.stack, op.name)))
         return op
 
     @guarded
     def fail(self, call: Call, error: BaseException) -> None:
-        if call.kind.role is not Role.SPECIAL:
+        if not call.kind.is_special:
             if self.thread.region:
                 self.recorder.saved.note_unfinished(call)
             if isinstance(error, RuntimeError) and torch.is_grad_enabled():

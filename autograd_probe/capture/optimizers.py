@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from torch.optim import Optimizer
 
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
+from autograd_probe.capture.deposits import grad_of
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.names import parameters_of
 from autograd_probe.capture.records import Leaf, next_serial
@@ -26,6 +29,8 @@ class Known:
     built: events.Change | None = None
     record: events.Optimizer | None = None
     steps: int = 0  # begun, whether recorded or not
+    keys: list[int] = field(default_factory=list)  # at the latest look: `Tensors.made`, and its tensors' ids
+    leaves: list[Leaf] = field(default_factory=list)
     version: int | None = None  # of one of its parameters, when they were last cleared
 
 
@@ -86,7 +91,10 @@ class Optimizers(Part):
     def describe(self, optimizer: Optimizer) -> tuple[events.Optimizer, list[Tensor], list[Leaf]]:
         known = self.known(optimizer)
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        leaves = self.tensors.leaves_of(tensors)
+        keys = [self.tensors.made, *map(id, tensors)]
+        if known.record in self.introduced and known.record and keys == known.keys:
+            return known.record, tensors, known.leaves
+        leaves = known.leaves = self.tensors.leaves_of(tensors)
         record = known.record or self._introduce(known, optimizer)
         if [leaf.record for leaf in leaves] != record.parameters:
             self._update_ownership(record, optimizer, tensors, leaves)
@@ -95,6 +103,7 @@ class Optimizers(Part):
         if record not in self.introduced:
             self.introduced.add(record)
             self.recorder.emit(events.Introduced(record))
+        known.keys = [self.tensors.made, *keys[1:]]
         return record, tensors, leaves
 
     def _introduce(self, known: Known, optimizer: Optimizer) -> events.Optimizer:
@@ -194,25 +203,24 @@ class Optimizers(Part):
         recorder = self.recorder
         record, tensors, leaves = self.describe(step.optimizer)
         recorder.backward.collect(tensors)
-        grads = [tensor.grad for tensor in tensors]
+        grads = list(map(grad_of, tensors))
         recorder.gradients.reconcile(record.parameters, grads)
-        present = [index for index, grad in enumerate(grads) if grad is not None]
-        parameters = [record.parameters[index] for index in present]
-        waiting = [
-            p for p, t, g in zip(record.parameters, tensors, grads, strict=True) if g is None and t.requires_grad
-        ]
+        parameters, waiting = record.parameters, []
+        if any(map(operator.is_, grads, itertools.repeat(None))):
+            entries = list(zip(parameters, tensors, leaves, grads, strict=True))
+            waiting = [parameter for parameter, tensor, _, grad in entries if grad is None and tensor.requires_grad]
+            present = [entry for entry in entries if entry[3] is not None]
+            parameters, tensors, leaves = [e[0] for e in present], [e[1] for e in present], [e[2] for e in present]
         found_inf = vars(step.optimizer).get("found_inf")
         if scale is None and isinstance(found_inf, Tensor) and found_inf.item():
             scale = recorder.scaler_scale()
         skipped = scale is not None
-        recorder.nonfinite.check_gradients(parameters, [grad for grad in grads if grad is not None], skipped)
+        recorder.nonfinite.check_gradients(parameters, grads, skipped)
         serial = next_serial()
         recorder.emit(events.Step(record, step.stack, serial, parameters, waiting, skipped, scale, step.announced > 0))
         step.announced += 1
         if not skipped:
             recorder.gradients.stepped.update(parameters)
-            if len(present) < len(tensors):
-                tensors, leaves = [tensors[index] for index in present], [leaves[index] for index in present]
             step.fingerprints = recorder.measure.before_step(tensors)
             step.leaves, step.versions, step.moving = leaves, internals.versions_of(tensors), tensors
 
@@ -308,13 +316,14 @@ class Optimizers(Part):
             return
         by: events.Module | events.Optimizer | None
         if isinstance(subject, nn.Module):
-            known = recorder.names.module(subject)
-            by, leaves = known.record if known else None, self.tensors.leaves_of(tensors)
+            module = recorder.names.module(subject)
+            by, leaves = module.record if module else None, self.tensors.leaves_of(tensors)
         else:
             by, tensors, leaves = self.describe(subject)
         gradients = recorder.gradients
         held = [leaf.record for leaf in leaves if leaf.record in gradients.holding and leaf.record]
-        gradients.release(leaf for leaf, t in zip(leaves, tensors, strict=True) if leaf.gradient and t.grad is None)
+        if gradients.any_fetched:
+            gradients.release(leaf for leaf, t in zip(leaves, tensors, strict=True) if leaf.gradient and t.grad is None)
         if self.thread.steps and not self.thread.steps[-1].in_closure:
             recorder.emit(events.Read(held, gradients.reading))
         gradients.clear(held, sites.stack_at(frame, self.thread.base), by)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,10 +11,6 @@ from autograd_probe import events
 from autograd_probe.capture import finite
 from autograd_probe.capture.finite import Check
 from autograd_probe.capture.graph import Graph
-
-if TYPE_CHECKING:
-    from autograd_probe.capture.backward import Run
-    from autograd_probe.capture.flow import Plan
 
 # These only move, drop or add up gradient.
 _ROUTING = frozenset(
@@ -66,19 +61,21 @@ _ROUTING = frozenset(
         "Embedding",
     ]
 )
-# Of these, only the gradient for the input is checked. The step checks those for the parameters anyway.
+# A NaN that enters one of these shows in the gradients of its parameters, which are checked anyway.
 _LAYERS = frozenset({"Addmm", "Mm", "Convolution", "NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm"})
+
+Origin = tuple[events.Operation | None, str]  # with the name of its backward function
 
 
 @dataclass(eq=False)
 class Checks:
     """What to check in graphs of one form."""
 
-    hooked: list[tuple[int, tuple[int, ...]]]  # nodes, and which of their results
     order: list[int]
     children: list[list[int]]
-    suspects: dict[int, tuple[events.Operation | None, str]]  # every node that can be an origin
-    parameters: dict[events.Parameter, int]
+    suspects: dict[int, Origin]  # every node that can be an origin
+    hooked: dict[int, tuple[int, ...]] = field(default_factory=dict)  # nodes, and which of their results
+    witnessed: dict[int, list[int]] = field(default_factory=dict)  # layers, and the nodes of their weight and bias
 
 
 @dataclass(eq=False)
@@ -87,65 +84,81 @@ class Watch:
 
     checks: Checks
     results: dict[int, tuple[Check, Check]] = field(default_factory=dict)  # of what came in, and what went out
+    leaves: dict[int, tuple[events.Parameter, Check]] = field(default_factory=dict)  # unless all were finite
     loss: tuple[Tensor, events.Backward, dict[events.Term, list[Check]]] | None = None
 
 
-def plan_checks(graph: Graph, plan: Plan, run: Run) -> Checks:
-    names = [graph.name_of(number) for number in range(len(graph.nodes))]
-    suspects = {
-        n: (op.described() if (op := graph.ops[n]) else None, names[n]) for n in plan.runs if names[n] not in _ROUTING
-    }
-    to_leaf = [not children for children in graph.children]  # by nothing but routing
+def plan_checks(graph: Graph, runs: list[int]) -> Checks:
+    names, ops = [graph.name_of(number) for number in range(len(graph.nodes))], graph.ops
+    suspects = {n: (op.described() if (op := ops[n]) else None, names[n]) for n in runs if names[n] not in _ROUTING}
+    checks = Checks(graph.order, graph.children, suspects)
+    leaf_behind = {number: number for number in graph.accumulators}  # by nothing but routing and casts
     leaves_op = [True] * len(names)  # before another suspect of its own operation gets the gradient
     for number in reversed(graph.order):
-        children, op = graph.children[number], graph.ops[number]
+        children = graph.children[number]
+        if len(children) == 1 and children[0] in leaf_behind and (number not in suspects or names[number] == "ToCopy"):
+            leaf_behind[number] = leaf_behind[children[0]]
         if children and number not in suspects:
-            to_leaf[number] = all(to_leaf[child] for child in children)
-            leaves_op[number] = any(graph.ops[c] is not op or (c not in suspects and leaves_op[c]) for c in children)
-    hooked = []
+            leaves_op[number] = any(ops[c] is not ops[number] or (c not in suspects and leaves_op[c]) for c in children)
     for number in suspects:
-        positions = []
-        for position, (node, _) in enumerate(graph.nodes[number].next_functions):
-            child = graph.index.get(node)
-            if child is None or (to_leaf[child] and names[number] in _LAYERS):
-                continue
-            inner = graph.ops[child] is graph.ops[number] and graph.ops[number] is not None
-            if not inner or (child not in suspects and leaves_op[child]):
-                positions.append(position)
+        is_layer = names[number] in _LAYERS
+        own = [leaf_behind[child] for child in graph.children[number] if child in leaf_behind]
+        if is_layer and len(own) > 1:
+            checks.witnessed[number] = own
+            continue
+        edges = [graph.index.get(node) for node, _ in graph.nodes[number].next_functions]
+        positions = [
+            position
+            for position, child in enumerate(edges)
+            if child is not None and not (is_layer and child in leaf_behind)
+            if ops[child] is not ops[number] or (child not in suspects and leaves_op[child])
+        ]
         if positions:
-            hooked.append((number, tuple(positions)))
-    records = {leaf.record: number for number, leaf in zip(graph.accumulators, run.leaves, strict=True) if leaf.record}
-    return Checks(hooked, graph.order, graph.children, suspects, records)
+            checks.hooked[number] = tuple(positions)
+    return checks
 
 
-def origin_of(watch: Watch, bad: list[events.Parameter]) -> tuple[events.Operation | None, str] | None:
-    """Follow non-finite gradient down from where it began. A node whose results were finite has dropped it."""
+def origin_of(watch: Watch, affected: list[events.Parameter]) -> Origin | None:
+    bad = {number: record for number, (record, result) in watch.leaves.items() if not finite.read(result)}
+    targets = [number for number, record in bad.items() if record in set(affected)]
+    # Another use of a layer's weight may be what spoiled it, so a node that was caught in the act comes first.
+    for by_elimination in (False, True) if targets else ():
+        carried = _follow(watch, set(bad), by_elimination)
+        if found := [carried[number] for number in targets if number in carried]:
+            return watch.checks.suspects[min(found, key=watch.checks.order.index)]
+    return None
+
+
+def _follow(watch: Watch, bad: set[int], by_elimination: bool) -> dict[int, int]:
+    """For each node that non-finite gradient arrives at, where that began. A node that was finite has dropped it."""
     checks = watch.checks
-    results = {number: tuple(map(finite.read, pair)) for number, pair in watch.results.items()}
-    hooked = dict(checks.hooked)
     carried: dict[int, int] = {}
     unchecked: dict[int, set[int]] = collections.defaultdict(set)  # the suspects that hand a node gradient unchecked
+
+    def sole(candidates: set[int]) -> int | None:
+        lines = {operation.stack if (operation := checks.suspects[n][0]) else None: n for n in candidates}
+        return next(iter(lines.values())) if by_elimination and len(lines) == 1 else None
+
     for number in checks.order:
-        came_finite, went_finite = results.get(number, (True, True))
-        origin = carried.get(number)
-        if number in hooked and went_finite:
-            origin = None
-        elif number in hooked and (came_finite or origin is None):
-            inside = [n for n in unchecked[number] if checks.suspects[n][0] and checks.suspects[number][0]]
-            origin = number if came_finite else next(iter(inside), None)
+        origin, handing = carried.get(number), unchecked[number]
+        if number in checks.hooked:
+            came_finite, went_finite = map(finite.read, watch.results.get(number, (True, True)))
+            origin = None if went_finite else number if came_finite else sole(handing) if origin is None else origin
+            handing = {number} if checks.suspects[number][1] in _LAYERS else set()
+        elif number in checks.witnessed:
+            spoiled = [leaf in bad for leaf in checks.witnessed[number]]
+            if not all(spoiled):
+                origin = sole({number}) if any(spoiled) else None
+            elif origin is None:
+                origin = sole(handing or {number})
+            handing = {number}
+        elif number in checks.suspects:
+            handing = handing | {number}
+        elif number in bad and origin is None and (found := sole(handing)) is not None:
+            carried[number] = found
         for child in checks.children[number]:
             if origin is not None:
                 carried.setdefault(child, origin)
-            if number in checks.suspects:
-                unchecked[child] |= {number} if number not in hooked or checks.suspects[number][1] in _LAYERS else set()
-            elif len(unchecked[child]) < 8:
-                unchecked[child] |= unchecked[number]
-    numbers = [checks.parameters[record] for record in bad if record in checks.parameters]
-    for number in numbers:
-        if number in carried:
-            return checks.suspects[carried[number]]
-    if not numbers or not all(went_finite for _, went_finite in results.values()):
-        return None
-    # All that was checked was finite, which leaves a layer's gradient for its own parameters.
-    layers = {checks.suspects[n][0].stack: n for number in numbers for n in unchecked[number] if checks.suspects[n][0]}  # type: ignore[union-attr]
-    return checks.suspects[next(iter(layers.values()))] if len(layers) == 1 else None
+            if len(unchecked[child]) < 8:
+                unchecked[child] |= handing
+    return carried

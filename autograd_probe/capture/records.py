@@ -90,7 +90,6 @@ class Op(Trace):
 
     has_history = True
     kind = OTHER
-    name = ""
     module: events.Module | None = None
     serial = 0
     owner: object = None  # masks mean something only to the recorder that made them
@@ -111,6 +110,10 @@ class Op(Trace):
     passed: tuple[Trace | None, ...] = ()  # for a Function whose results are just its arguments: their traces
     region: Region | None = None
     kept: tuple[Kept, ...] = ()  # saves that no slot shows, or that torch won't check
+
+    @property
+    def name(self) -> str:
+        return self.kind.name
 
     def described(self) -> events.Operation | None:
         module = self.module.name if self.module else ""

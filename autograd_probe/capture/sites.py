@@ -24,13 +24,12 @@ _TRAMPOLINE = (lambda function, args, kwargs: function(*args, **kwargs)).__code_
 
 def stack_at(frame: FrameType, base: Stack | None) -> Stack:
     """`base` is the stack of the module call in progress, or of the backward for which this thread works."""
-    key: list[Any]
     above = frame.f_back
     if base is not None and above is not None and above.f_code is CALL_CODE:  # a line of a module's own forward
-        key = [base, id(frame.f_code), frame.f_lasti]
-        return _by_frames.get(tuple(key)) or _intern(frame, key)
+        short = base, id(frame.f_code), frame.f_lasti
+        return _by_frames.get(short) or _intern(frame, list(short))
     stop = boundary[0]
-    key = [base]
+    key: list[Any] = [base]
     above = frame
     for _ in range(DEEPEST):
         if above is None or (code := above.f_code) is stop:

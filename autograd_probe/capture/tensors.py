@@ -9,7 +9,8 @@ import collections
 import operator
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import Parameter
 
 from autograd_probe.capture import internals
 from autograd_probe.capture.internals import Node, base_of, grad_fn_of
@@ -25,6 +26,7 @@ class Tensors:
         self.storages: dict[int, Stored] = {}
         self.leaves: dict[int, Leaf] = {}
         self.by_index: list[Leaf] = []
+        self.made = 0  # counts new leaves and names, after which lists of leaves may be out of date
         self._free: collections.deque[int] = collections.deque()
         # A callback written in Python could swallow a KeyboardInterrupt; list.append can't.
         self._dead: list[Stored] = []
@@ -83,8 +85,9 @@ class Tensors:
     def new_leaf(self, tensor: Tensor) -> Leaf:
         stored = self.stored(tensor)
         index = self._free.popleft() if len(self._free) > RESTING_BITS else len(self.by_index)
-        leaf = self.leaves[id(tensor)] = Leaf(index, id(tensor), stored, isinstance(tensor, nn.Parameter))
+        leaf = self.leaves[id(tensor)] = Leaf(index, id(tensor), stored, isinstance(tensor, Parameter))
         self.by_index[index : index + 1] = [leaf]
+        self.made += 1
         if stored is not None:
             if not leaf.is_parameter and (trace := self.without_history(tensor)):
                 leaf.cuts = trace.cuts
@@ -112,8 +115,10 @@ class Tensors:
         return [self.by_index[index] for index in indices(mask)]
 
     def trace(self, tensor: Tensor) -> Trace | None:
-        if type(tensor) is nn.Parameter:
-            leaf = self.known_leaf(tensor) or self.leaf(tensor)
+        if type(tensor) is Parameter:
+            leaf = self.leaves.get(id(tensor))
+            if leaf is None or leaf.storage is None or leaf.storage() is not tensor.untyped_storage():
+                leaf = self.leaf(tensor)
             return leaf if tensor.requires_grad else leaf.while_frozen
         if tensor.requires_grad:
             # Asking a view for its grad_fn can rebuild it, or raise; its base came from the same place.
@@ -127,7 +132,7 @@ class Tensors:
             if op is None or op.owner is not self.owner:
                 return self._adopt(node)
             return op.passed[tensor.output_nr] if op.passed else op
-        if isinstance(tensor, nn.Parameter):
+        if isinstance(tensor, Parameter):
             return self.leaf(tensor).while_frozen
         return self.without_history(tensor)
 

@@ -50,11 +50,11 @@ class Writes(Part):
             return any(leaf.pending for leaf in stored.leaves)
         return not stored.gradients and self.recorder.operations.latest > self.recorder.backward.latest_freeing
 
-    def note(self, call: Call, versions: list[int], serial: int) -> list[Tensor]:
+    def note(self, call: Call, earlier: list[int], versions: list[int], serial: int) -> list[Tensor]:
         """Log what the call wrote to, and return those tensors, with the base for a view that has a history."""
         written: list[Tensor] = []
         seen: set[int] = set()
-        for tensor, before, after in zip(call.inputs, call.versions, versions, strict=True):
+        for tensor, before, after in zip(call.inputs, earlier, versions, strict=True):
             stored = self.tensors.stored(tensor) if before != after else None
             if before == after or (stored is not None and id(stored) in seen and len(call.inputs) < 8):
                 continue  # another argument that is a view of the target moves with it

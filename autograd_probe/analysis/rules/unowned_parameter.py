@@ -26,8 +26,8 @@ class UnownedParameter(Rule):
     def on_deposited(self, event: events.Deposited) -> None:
         iteration = self.session.clock.iterations
         self._weights.update(event.backward.flow.weights)
-        for parameter in event.parameters:
-            if not parameter.owners and self._first.setdefault(parameter, iteration) != iteration:
+        for parameter in [parameter for parameter in event.parameters if not parameter.owners]:
+            if self._first.setdefault(parameter, iteration) != iteration:
                 self._again[parameter] = None
 
     def on_hand_update(self, event: events.HandUpdate) -> None:
