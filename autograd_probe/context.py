@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, Never, TypeVar, cast
 
 from autograd_probe import capture, options
 from autograd_probe.output import STANDARD_ERROR, Log, Output
@@ -31,7 +31,7 @@ class probe:
 
     def __init__(
         self,
-        *,
+        *misplaced: Never,
         save: options.PathLike | Iterable[options.PathLike] | None = None,
         log: Log = STANDARD_ERROR,
         expect: Mapping[str, Any] | None = None,
@@ -42,6 +42,10 @@ class probe:
         steps: int | range | None = None,
         **unknown: Any,
     ) -> None:
+        if misplaced:
+            raise TypeError(
+                "probe() takes only named options, and finds the models itself; as a decorator, write @probe()"
+            )
         options.refuse_unknown(unknown)
         capture.require_supported_torch()
         from autograd_probe.recording import Recording  # imports torch

@@ -114,6 +114,8 @@ class Term:
     aliases: list[str] = field(default_factory=list)  # other names of the same value
     spelled: str = ""  # an expression that gives it where backward is called, if there is one
     summand: str = ""  # the same with its sign and weight, as a single number; empty if that is not certain
+    subtracted: bool = False  # from its parent
+    by_function: bool = False  # it is named after the function that returned it
     scaled: bool = False  # by a gradient scaler
     zero: bool = False
     cut: Cut | None = None  # it has no history at all

@@ -112,7 +112,11 @@ class Recording:
             "torch": subjects.torch_version(),
             "python": platform.python_version(),
         }
-        if self.steps is not None and not self.may_record:
+        if self.steps and not report.iterations and 0 < self._iteration < self.steps.start:
+            report.limits.append(
+                f"the block has had {self._iteration} iterations, and steps= starts at {self.steps.start}"
+            )
+        elif self.steps is not None and not self.may_record:
             report.limits.append(
                 f"only iterations {self.steps.start} to {self.steps.stop - 1} were recorded, as steps= asks"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import weakref
 from collections.abc import Callable
@@ -105,6 +106,7 @@ class Loss:
     site: Site | None = None
     fates: list[Fate] = field(default_factory=list)  # a parameter is in several only if several optimizers apply it
     not_measured: str = ""  # why measure=True gave no norms
+    subtracted: list[str] = field(default_factory=list)  # those of its terms that are
 
 
 @dataclass
@@ -244,7 +246,10 @@ class Report:
         for module in self.modules:
             if module.parent in inside:
                 inside.add(module.name)
-        names = [p.name for p in self.parameters if p.name == target or (p.module and p.module in inside)]
+        pattern = target.replace("[", "[[]")
+        names = [
+            p.name for p in self.parameters if fnmatch.fnmatchcase(p.name, pattern) or (p.module and p.module in inside)
+        ]
         if not names:
             known = [m.name for m in self.modules if not m.parent] + [p.name for p in self.parameters if not p.module]
             raise ValueError(f"no module or parameter is named {target!r}; names start with: {_listed(known)}")

@@ -22,7 +22,8 @@ class Entry:
     name: str
     stack: Stack | None
     root: bool = False
-    parts: dict[Entry, None] = field(default_factory=dict)
+    by_function: bool = False
+    parts: dict[Entry, bool] = field(default_factory=dict)  # whether each is subtracted
     norms: dict[events.Parameter, float] = field(default_factory=dict)
     obstacle: str = ""
 
@@ -64,7 +65,7 @@ class Losses:
             self.limits[f"losses and terms after the first {MOST_LOSSES:,} are shown as one, named (others)"] = None
             key = "(others)", None
         if key not in self.entries:
-            self.entries[key] = Entry(*key)
+            self.entries[key] = Entry(*key, by_function=term.by_function)
         return self.entries[key]
 
     def rename(self, stack: Stack, name: str) -> None:
@@ -113,7 +114,7 @@ class Losses:
         for root in flow.roots if is_outermost else ():
             self.entry(root).root = True
             for term in root.family():
-                self.entry(term).parts.update(dict.fromkeys(map(self.entry, term.parts)))
+                self.entry(term).parts.update({self.entry(part): part.subtracted for part in term.parts})
         for share in flow.shares:
             key = (share.cut.stack, share.cut.at if share.cut.stack is None else None) if share.cut else None
             if key and share.cut:

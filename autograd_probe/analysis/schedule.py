@@ -8,6 +8,7 @@ from autograd_probe import events
 from autograd_probe.analysis.intent import Intent
 from autograd_probe.analysis.ledger import ARRIVING
 from autograd_probe.analysis.wording import inputs_code, listed, spelled
+from autograd_probe.source.syntax import bracketed
 
 
 @dataclass
@@ -46,7 +47,8 @@ def schedule(intent: Intent) -> list[str]:
     code = [*(f"{name}.zero_grad()" for name in optimizers), *lines, *(f"{name}.step()" for name in optimizers)]
     helps = ["after all the forwards, in place of the present backwards and steps:\n" + "\n".join(code)]
     if guessed:
-        helps.append(f"hand {listed(guessed)} out to that place, with the weight that each has in its sum")
+        helps.append(f"the probe can't spell {listed(guessed)} at that place: put in the tensor, times its weight")
+    helps.append("keep any clipping just before the steps; to accumulate, keep zero_grad() and step() where they are")
     if any(root.scaled for backward in backwards for root in backward.flow.roots):
         helps.append("pass each loss through the scaler's scale(), and step through the scaler, as now")
     return helps
@@ -83,4 +85,4 @@ def _backward(call: Call, retains: bool, in_graph: set[events.Parameter]) -> str
     if call.target is not None and not call.paths <= set(call.target):
         # inputs= refuses a parameter that is frozen, and one that is in no graph may be.
         arguments.insert(0, f"inputs={inputs_code(call.target, not in_graph.issuperset(call.target))}")
-    return f"{f'({total})' if ' ' in total or total.startswith('-') else total}.backward({', '.join(arguments)})"
+    return f"{bracketed(total)}.backward({', '.join(arguments)})"

@@ -38,7 +38,8 @@ class Tables:
             groups: dict[object, list[Entry]] = collections.defaultdict(list)
             for entry in entries if len(entries) > 1 else ():
                 paths = frozenset(p for fact, some in self.own[entry] if fact.state != "cut" for p in some)
-                groups[_place(entry.stack), paths].append(entry)
+                caller = entry.stack.levels[-2:-1] if entry.root and entry.by_function and entry.stack else ()
+                groups[_place(entry.stack), paths, caller].append(entry)
             firsts = [group[0] for group in groups.values()]
             for group in groups.values() if len(groups) > 1 else [entries]:
                 label = name if len(groups) < 2 else f"{name}@{_telling_line(group[0], firsts)}"
@@ -56,9 +57,10 @@ class Tables:
             merged[name].append(entry)
         result.losses = [self._loss(name, entries) for name, entries in merged.items()]
         self._fill_edges(result)
-        for (one, other), dots in self.losses.dots.items():
-            if self.names[one] != self.names[other]:
-                result.overlaps.append(report.Overlap([self.names[one], self.names[other]], self._by_name(dots)))
+        latest = {(self.names[one], self.names[other]): dots for (one, other), dots in self.losses.dots.items()}
+        result.overlaps = [
+            report.Overlap([*pair], self._by_name(dots)) for pair, dots in latest.items() if pair[0] != pair[1]
+        ]
 
     def _fill_modules(
         self, result: report.Report, used: dict[events.Parameter, None], known: Iterable[events.Module]
@@ -93,6 +95,7 @@ class Tables:
         loss = report.Loss(
             name, list(terms), root=any(entry.root for entry in entries), site=wording.site(entries[0].stack)
         )
+        loss.subtracted = list({self.names[part]: None for e in entries for part, minus in e.parts.items() if minus})
         norms = {parameter: norm for entry in entries for parameter, norm in entry.norms.items()}
         facts: dict[Fact, set[events.Parameter]] = collections.defaultdict(set)
         for entry in entries:

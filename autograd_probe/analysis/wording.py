@@ -68,11 +68,24 @@ def where(stack: Stack | None, beside: Stack | None = None) -> str:
     return f"{os.path.basename(line.file)}:{line.number}"
 
 
-def where_beside(stack: Stack, other: Stack) -> str:
+def where_beside(stack: Stack, other: Stack, beside: Stack | None = None) -> str:
     """The line of `stack` in the function that also leads to `other`, which is the one that can be moved."""
     depth = min(shared_depth(stack, other), len(stack.levels) - 1)
     line = stack.levels[depth] if depth >= 0 else None
-    return where(Stack(line, None) if line and line.origin is Origin.USER else stack, other)
+    return where(Stack(line, None) if line and line.origin is Origin.USER else stack, beside or other)
+
+
+def called_from(stack: Stack, other: Stack | None) -> str:
+    """For a label, where both lines lie in one helper that two places call."""
+    if other is None or not stack.user or not other.user or stack.user.code is not other.user.code:
+        return ""
+    depth = shared_depth(stack, other)
+    parted = stack.levels[depth : depth + 1]
+    return (
+        f"; called from {where_beside(stack, other, beside=stack)}"
+        if parted and parted[0].code is not stack.user.code
+        else ""
+    )
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:
@@ -144,7 +157,7 @@ def call_of(backward: events.Backward) -> str:
     if not backward.accumulates:
         return f"autograd.grad() inside {call_of(backward.outer)}" if backward.outer else f"autograd.grad({name})"
     receiver, is_method, _ = text_at(backward.stack.user, 200).rpartition(".backward(")
-    if is_method and name in receiver and len(receiver) <= 40 and not receiver.endswith("autograd"):
+    if is_method and not receiver.isidentifier() and len(receiver) <= 40 and not receiver.endswith("autograd"):
         return f"{receiver}.backward()"
     return f"({name}).backward()" if re.search(r"[ ]", re.sub(r"\(.*\)", "", name)) else f"{name}.backward()"
 

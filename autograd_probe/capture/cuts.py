@@ -130,7 +130,8 @@ class Cuts(Part):
                 call.inputs, call.traces = call.inputs[1:], self.tensors.traces(call.inputs[1:])
             trace = self.derived(call, outputs, "rewrap") if call.traces else None
         if trace is None and name in _FROM_NUMBERS:
-            trace = self.through_python(call.stack)
+            if trace := self.through_python(call.stack):
+                trace.stack = call.stack
         if trace is None and outputs and (name in _ZEROS or outputs[0].numel() == 1):
             trace = Trace()
             trace.stack, trace.zero = call.stack, name in _ZEROS

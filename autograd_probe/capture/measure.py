@@ -127,6 +127,8 @@ class Measure(Part):
         ]
 
     def after_step(self, step: Step, record: events.Optimizer) -> None:
+        if isinstance(step.optimizer, torch.optim.LBFGS):  # a line search may well end where it began
+            return
         if not step.fingerprints or any(not group.get("lr", 1) for group in step.optimizer.param_groups):
             return
         after = self.before_step(step.moving)

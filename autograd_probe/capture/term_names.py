@@ -7,8 +7,8 @@ import collections
 from dataclasses import dataclass, field
 
 from autograd_probe import events
-from autograd_probe.capture.functions import Role
 from autograd_probe.capture.records import Op, Trace
+from autograd_probe.capture.summands import summand
 from autograd_probe.capture.terms import Piece, Splitter
 from autograd_probe.source.holders import Holder, Kind, holders_of
 from autograd_probe.source.lines import Stack, shared_depth
@@ -29,6 +29,7 @@ class Namer:
     def __init__(self, splitter: Splitter, call: Stack) -> None:
         self.splitter, self.call = splitter, call
         self.finest: list[Finest] = []
+        self._kept: set[Piece] = set()  # those that have become terms
         self.pieces_of: dict[events.Term, list[Piece]] = {}
 
     def name(self, root: Piece, pieces: list[Piece], position: int | None) -> events.Term:
@@ -114,7 +115,10 @@ class Namer:
         in_frame = stack is not None and shared_depth(stack, self.call) >= here
         spelled = [h for h in holders if h.spelled and h.depth == here and (in_frame or h.kind is Kind.ARGUMENT)]
         term.spelled = spelled[0].spelled if spelled else ""
-        term.summand = self._summand(piece, term, bearers[0] if bearers else None)
+        term.summand = summand(piece, term.spelled, bearers[0] if bearers else None, self.call)
+        term.subtracted = _is_subtracted(piece, self._kept)
+        term.by_function = best is not None and best.kind is Kind.FUNCTION
+        self._kept.add(piece)
         term.scaled = any(op.stack and op.stack.passes("grad_scaler.py") for op in piece.chain)
         self.pieces_of[term] = [piece]
         return term
@@ -122,29 +126,6 @@ class Namer:
     def _names_at(self, op: Op) -> set[str]:
         assert op.stack
         return {op.chosen, op.label[0] if op.label else "", *(holder.name for holder in holders_of(op.stack, op.slot))}
-
-    def _summand(self, piece: Piece, term: events.Term, bearer: Op | None) -> str:
-        """Code for the piece's contribution to the loss."""
-        if piece.parent is None or not piece.chain:
-            return term.spelled
-        top = piece.chain[0]
-        here = top.stack is not None and len(top.stack.levels) == len(self.call.levels) > 0
-        here = here and top.stack is not None and shared_depth(top.stack, self.call) >= len(self.call.levels) - 1
-        at = expression_at(top.stack.levels[-1]) if top.stack and here and top is not bearer else None
-        text = term.spelled if top is bearer else at[0].text(at[1]) if at and isinstance(at[1], ast.expr) else ""
-        negative = piece.subtracted
-        above: Piece | None = piece.parent
-        while above is not None and text:
-            negative ^= above.subtracted
-            for op in reversed(above.chain):
-                stem = op.kind.stem
-                if stem in ("mean", "sum") and not top.scalar:
-                    text, top = f"({text}).{stem}()" if " " in text else f"{text}.{stem}()", op
-                elif op.kind.role is Role.SCALE or stem in ("neg", "mean", "rsub"):
-                    is_scaler = op.stack is not None and op.stack.passes("grad_scaler.py")
-                    text = text if is_scaler else ""
-            above = above.parent
-        return brief(f"-({text})" if negative and " " in text else f"-{text}" if negative and text else text, 200)
 
     def _fill(
         self, top: events.Term, root: Piece, own: dict[Piece, list[Holder]], shared: dict[Piece, list[Holder]]
@@ -217,6 +198,15 @@ def _parts(piece: Piece, own: dict[Piece, list[Holder]]) -> list[list[Piece]]:
             key = part if own[part] else (_stack_of(part), part.dead is None)
             groups.setdefault(key, []).append(part)
     return list(groups.values())
+
+
+def _is_subtracted(piece: Piece, kept: set[Piece]) -> bool:
+    """From the nearest term above it."""
+    negative = piece.subtracted
+    while piece.parent is not None and piece.parent not in kept:
+        piece = piece.parent
+        negative ^= piece.subtracted
+    return negative
 
 
 def _stack_of(piece: Piece) -> Stack | None:

@@ -27,7 +27,8 @@ class Formula:
     def text(self) -> str:
         name = self.loss.name
         spells_its_terms = _is_source_text(name) and all(term in name for term in self.terms)
-        return f"{name} = {' + '.join(self.terms)}" if self.terms and not spells_its_terms else name
+        signed = " ".join(f"{'-' if term in self.loss.subtracted else '+'} {term}" for term in self.terms)
+        return f"{name} = {signed.removeprefix('+ ')}" if self.terms and not spells_its_terms else name
 
 
 def choose_columns(report: Report, loss: str | None = None) -> list[Column]:

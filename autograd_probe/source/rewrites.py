@@ -7,10 +7,11 @@ import re
 import textwrap
 
 from autograd_probe.source.lines import Line
-from autograd_probe.source.syntax import Located, Tree, dotted, end, expression_at, start
+from autograd_probe.source.syntax import Located, Tree, bracketed, dotted, end, expression_at, start
 
 _RANDOM_FILLS = frozenset({"normal_", "uniform_", "random_", "bernoulli_", "exponential_", "log_normal_", "cauchy_"})
 _CONVERSIONS = frozenset({"detach", "detach_", "item", "data", "long", "int", "tolist", "numpy", "bool", "byte"})
+_WRAPPERS = (".tensor", ".as_tensor", "Variable", ".from_numpy")
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
 
 
@@ -37,10 +38,7 @@ def out_of_place(line: Line, operation: str, has_plain_form: bool, through_view:
     if isinstance(receiver, ast.Subscript) and not through_view:  # an element of a list or a dict
         return None
     if isinstance(statement, ast.AugAssign) and node is statement and (name := dotted(statement.target)):
-        symbol = ast.unparse(ast.BinOp(ast.Name("a"), statement.op, ast.Name("b")))[2:-2]
-        value = tree.text(statement.value)
-        simple = isinstance(statement.value, (ast.Name, ast.Call, ast.Attribute, ast.Constant, ast.Subscript))
-        return f"{name} = {name} {symbol} {value if simple else f'({value})'}"
+        return f"{name} = {name} {_symbol(statement)} {bracketed(tree.text(statement.value))}"
     if isinstance(node, ast.Call):
         for keyword in node.keywords:
             if keyword.arg == "inplace":
@@ -52,8 +50,23 @@ def out_of_place(line: Line, operation: str, has_plain_form: bool, through_view:
             return _method_out_of_place(tree, node, node.func, has_plain_form)
     target = _target(node)
     if target and (name := dotted(target)) and isinstance(statement, _SIMPLE):
+        if isinstance(statement, (ast.Assign, ast.AugAssign)) and name in map(dotted, ast.walk(statement.value)):
+            return _computed_first(tree, statement, name)
         return f"{name} = {name}.clone()\n{_statement_text(tree, statement)}"
     return None
+
+
+def _computed_first(tree: Tree, statement: ast.Assign | ast.AugAssign, name: str) -> str:
+    """For an indexed write whose value may save the very tensor that it goes into."""
+    value = tree.text(statement.value)
+    place = tree.text(statement.targets[0] if isinstance(statement, ast.Assign) else statement.target)
+    if isinstance(statement, ast.AugAssign):
+        value = f"{place} {_symbol(statement)} {bracketed(value)}"
+    return f"new_value = {value}\n{name} = {name}.clone()\n{place} = new_value"
+
+
+def _symbol(statement: ast.AugAssign) -> str:
+    return ast.unparse(ast.BinOp(ast.Name("a"), statement.op, ast.Name("b")))[2:-2]
 
 
 def _method_out_of_place(tree: Tree, call: ast.Call, method: ast.Attribute, has_plain_form: bool) -> str | None:
@@ -99,6 +112,9 @@ def without_cut(line: Line) -> str | None:
     if isinstance(method, ast.Attribute) and method.attr in _CONVERSIONS:
         if isinstance(tree.parents[node], ast.Attribute) and tree.parents[node].attr == "item":  # type: ignore[attr-defined]
             node = tree.parents[tree.parents[node]]  # type: ignore[assignment]
+        outer = tree.parents[node]
+        if isinstance(outer, ast.Call) and outer.args[:1] == [node] and (dotted(outer.func) or "").endswith(_WRAPPERS):
+            node = outer
         kept = tree.text(method.value)
         code = _replaced(tree, node, f"({kept})" if _needs_brackets(tree, node, method.value) else kept)
         return code and re.sub(r"^([\w.]+)\.data(?=\[)", r"\1", code)  # nor may its target be written through .data

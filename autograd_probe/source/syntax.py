@@ -91,6 +91,15 @@ def brief(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def bracketed(code: str) -> str:
+    """So that a method call or a sign applies to all of it."""
+    try:
+        node = ast.parse(f"({code})", mode="eval").body
+    except SyntaxError:
+        return f"({code})"
+    return code if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)) else f"({code})"
+
+
 def dotted(node: ast.AST) -> str | None:
     """`a` or `a.b.c`, for a variable or a chain of attributes."""
     if isinstance(node, ast.Attribute):

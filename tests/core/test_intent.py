@@ -35,15 +35,25 @@ REACH = {
 }
 
 
-@pytest.mark.parametrize("seed", range(30))
+SPELLINGS = [
+    "total = label_loss - 0.5 * confusion_loss + 2 * rebuild_loss",
+    "total=(4*label_loss-2*confusion_loss+8*rebuild_loss)/4",
+    "total = -(confusion_loss - 2 * (label_loss + rebuild_loss * 2))\ntotal /= 2",
+    "d = {'a': label_loss, 'b': confusion_loss}\ntotal = d['a'] - 0.5 * d['b']\ntotal += 2 * rebuild_loss",
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
 def test_the_printed_schedule_gives_exactly_the_declared_gradients(seed, tmp_path):
     choose = random.Random(seed)
     declared = choose.sample(list(REACH), choose.randint(1, 3))
     expect = {loss: choose.sample(REACH[loss], 1 if loss == declared[0] else choose.randint(1, 2)) for loss in declared}
-    finding = run_source(tmp_path / "train.py", FORWARD + SUMMED, {"expect": expect}).finding
+    summed = SUMMED.replace(SPELLINGS[0], SPELLINGS[seed % 4])
+    finding = run_source(tmp_path / "train.py", FORWARD + summed, {"expect": expect}).finding
     assert (finding.code, finding.severity) == ("unexpected-flow", "warning")
 
-    pasted = run_source(tmp_path / "pasted.py", FORWARD + finding.help[0].partition("\n")[2], {"expect": expect})
+    sums = summed.partition("total.backward")[0]
+    pasted = run_source(tmp_path / "pasted.py", FORWARD + sums + finding.help[0].partition("\n")[2], {"expect": expect})
 
     assert (pasted.error, pasted.codes) == (None, [])
     fresh = run_source(tmp_path / "fresh.py", FORWARD, None).variables

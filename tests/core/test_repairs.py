@@ -18,11 +18,11 @@ REPAIRS = [
     ("errors/fill_diagonal_on_distances", "write"),
     ("errors/one_culprit_among_many_writes", "write"),
     ("errors/box_decode_assigns_into_sigmoid", "write"),
-    ("errors/scale_through_slice_view", "write"),
+    ("errors/scale_through_slice_view", "saved"),
     ("errors/unsqueeze_changes_only_shape", "write"),
     ("errors/visited_mask_scatter", "write"),
     ("errors/threshold_through_detach", "write"),
-    ("errors/token_ids_masked_as_labels", "write"),
+    ("errors/token_ids_masked_as_labels", "saved"),
     ("errors/checkpoint_input_overwritten", "write"),
     ("errors/write_inside_reentrant_checkpoint", "write"),
     ("errors/jacobian_penalty_reuses_direction", "write"),
@@ -168,3 +168,22 @@ def test_no_error_is_predicted_where_the_stepped_weight_was_not_saved(run):
     ending = "body_loss.backward()\nbody_opt.step()\nhead_loss.backward()"
     assert run(source + ending).finding.notes == []
     assert run(source + ending.replace("()", "(retain_graph=True)", 1)).error is None
+
+
+@pytest.mark.parametrize(
+    ("line", "role", "right"),
+    [
+        ("h[0] = h[1] * h[2]", "write", "h = torch.stack([h[1] * h[2], h[1], h[2]])"),
+        ("h[0] *= h[1]", "write", "h = torch.stack([h[0] * h[1], h[1], h[2]])"),
+        ("h = h.exp()\nflat = h.view(-1)\nflat *= 2", "saved", "h = 2 * h.exp()"),
+        ("h = torch.tensor(h.square().sum().item())", "cut", "h = h.square().sum()"),
+    ],
+)
+def test_repairs_that_have_to_keep_the_meaning(run, line, role, right):
+    def program(middle):
+        return f"\nweight = torch.randn(3, requires_grad=True)\nh = 2 * weight\n{middle}\nh.sum().backward()"
+
+    finding = run(program(line)).finding
+    repaired = run(pasted(program(line), line_of(finding, "", role), code_of(finding)))
+    assert repaired.error is None
+    torch.testing.assert_close(repaired.variables["weight"].grad, run(program(right)).variables["weight"].grad)

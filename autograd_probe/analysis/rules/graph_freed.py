@@ -5,6 +5,7 @@ from autograd_probe.analysis import error_paths, reuse
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.wording import (
     call_of,
+    called_from,
     covering,
     inputs_code,
     listed,
@@ -42,7 +43,11 @@ class GraphFreed(Rule):
             earlier = "the inner backward of a reentrant checkpoint"
         elif earlier == call:
             earlier = f"the same call on {where(shared.earlier.stack, failure.stack)}"
-        freed = site(shared.earlier.stack, "freed", f"freed {part}{', the time before' if again else ''}")
+        freed = site(
+            shared.earlier.stack,
+            "freed",
+            f"freed {part}{', the time before' if again else ''}" + called_from(shared.earlier.stack, failure.stack),
+        )
         link = operation_site(shared.link, "link", f"uses {reuse.shared_name(shared)}, which belongs to that graph")
         ordered = [
             (shared.earlier.serial, freed),
@@ -56,7 +61,13 @@ class GraphFreed(Rule):
             losses=[term.name for term in failure.terms],
             help=self._repairs(failure, shared),
         )
-        finding.sites += present(site(failure.stack, "raised", "runs back into the freed part"))
+        finding.sites += present(
+            site(
+                failure.stack,
+                "raised",
+                "runs back into the freed part" + called_from(failure.stack, shared.earlier.stack),
+            )
+        )
         if failure.next_error:
             saved, write = failure.next_error
             outcome = (

@@ -8,6 +8,7 @@ from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.timeline import Key
 from autograd_probe.analysis.wording import (
     call_of,
+    called_from,
     inputs_code,
     listed,
     loss_of,
@@ -35,14 +36,28 @@ class InplaceModified(Rule):
         name = self._name(failure)
         held = f"saved {name} {list(saved.shape)} at version {saved.version}"
         through = f"runs back through {listed(model.name for model in failure.models)}, and " if failure.models else ""
-        written = site(write.stack, "write", self._write_label(write, saved), write.module) if write else None
+        written = (
+            site(
+                write.stack,
+                "write",
+                self._write_label(write, saved) + called_from(write.stack, failure.stack),
+                write.module,
+            )
+            if write
+            else None
+        )
+        caller = called_from(failure.stack, write.stack if write else None)
         finding = self.finding(
             "error",
             f"{self._writer(write)} changed {name}, which {call} still needed",
             sites=present(
                 operation_site(saved.operation, "saved", held),
                 written,
-                site(failure.stack, "raised", f"{through}needs version {saved.version}"),
+                site(
+                    failure.stack,
+                    "raised",
+                    f"{through}needs version {saved.version}{caller}",
+                ),
             ),
             parameters=[saved.parameter.name] if saved.parameter else [],
             losses=[term.name for term in failure.terms],
@@ -69,7 +84,10 @@ class InplaceModified(Rule):
         saved, write = failure.saved, failure.write
         if write and write.stack.levels and not (saved.parameter or saved.is_buffer or write.through_view):
             if not write.stack.passes("/torch/nn/") and (name := rewrites.written_name(write.stack.levels[-1])):
-                return saved.name or name
+                is_whole = (write.operation != "__setitem__" and saved.node != "CopySlices") or saved.slot.startswith(
+                    "result"
+                )
+                return saved.name or (name if is_whole else f"a part of {name}")
         return saved_name(saved)
 
     def _writer(self, write: events.Write | None) -> str:
@@ -112,10 +130,13 @@ class InplaceModified(Rule):
             return [with_code("let the hook return a new tensor", f"{rewritten}\nreturn {rewrites.written_name(line)}")]
         lasts = saved.is_buffer or write.thread or (line and "." in (rewrites.written_name(line) or ""))
         if write.stack.passes("/torch/nn/") or lasts or not rewritten or (line and rewrites.only_for_effect(line)):
-            return [copy] if write.module else [copy, f"or {move}"]
+            is_one_line = where_beside(write.stack, failure.stack) == where_beside(failure.stack, write.stack)
+            return [copy] if write.module or is_one_line else [copy, f"or {move}"]
         if write.stack.library:
             return [copy, with_code("or have the library make a new tensor", rewritten)]
         repairs = [with_code("make a new tensor, and leave the saved one as it is", rewritten)]
+        if write.through_view and "\n" in copy and not (line and rewrites.writes_to_argument(line)):
+            return [copy, f"or, if the tensor behind the view is not meant to change, {repairs[0]}"]
         if write.through_view or (line and rewrites.writes_to_argument(line)):
             repairs.append(f"if other code is meant to see the change, {copy}")
         return repairs

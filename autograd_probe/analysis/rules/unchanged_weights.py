@@ -27,5 +27,12 @@ class UnchangedWeights(Rule):
                     f"{summary(parameters)} unchanged, although it had a gradient",
                     sites=present(site(event.stack, "step", f"its update is too small for {event.dtype}")),
                     parameters=names_of(parameters),
-                    help=["raise the learning rate, or keep the weights in float32 and compute under autocast"],
+                    help=[
+                        "raise the learning rate"
+                        + (
+                            ""
+                            if event.dtype in ("float32", "float64")
+                            else ", or keep the weights in float32 and compute under autocast"
+                        )
+                    ],
                 )

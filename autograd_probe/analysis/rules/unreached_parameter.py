@@ -75,6 +75,7 @@ class UnreachedParameter(Rule):
             help=[f"no loss is computed from {part}: use it in the forward, or else freeze or remove it"],
         )
         successors = [parameter.successor for parameter in parameters if parameter.successor]
+        unowned = [parameter for parameter in self._served if not parameter.owners and not parameter.is_input]
         if cut is not None:
             finding.help = [
                 cut_wording.repair(cut),
@@ -83,9 +84,13 @@ class UnreachedParameter(Rule):
         elif successors:
             finding.notes.append(f"{summary(successors)} has taken its place, and {owners} does not own that")
             finding.help = [f"build {spelled(step.optimizer)} after the replacement"]
-        elif self._served and not any(parameter.owners for parameter in self._served):
-            finding.notes.append(f"the losses reach only {summary(self._served)}, which no optimizer owns")
-            finding.help = [f"build {spelled(step.optimizer)} from the parameters of the model that runs"]
+        elif not self._served and not self.session.losses.any_backward:
+            finding.help = [f"no backward() ran: call it on the loss before {spelled(step.optimizer)}.step()"]
+        elif unowned and (parameters[0].anonymous or not any(parameter.owners for parameter in self._served)):
+            finding.notes.append(f"the losses reach {summary(unowned)} instead, which no optimizer owns")
+            finding.help = [
+                f"build {spelled(step.optimizer)} from the model that runs, after any replacement of layers"
+            ]
         elif is_idle:
             finding.notes.append(
                 "others in its container get a gradient only in some iterations, so it may just be idle"
