@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from autograd_probe.capture.fuses import add_fuses
 from autograd_probe.capture.internals import ACCUMULATOR, Node, sequence_number
 from autograd_probe.capture.records import OP, Op
 
@@ -51,6 +52,7 @@ class Graph:
                             distinct.append(found)
                     edges.append(known)
             edges.append(-1)
+        add_fuses(nodes, edges, self.accumulators)
 
     @functools.cached_property
     def children(self) -> list[list[int]]:

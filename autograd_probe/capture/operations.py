@@ -12,6 +12,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.functions import Kind
+from autograd_probe.capture.fuses import DEEP, SPAN, add_fuse
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import (
     HANDLER_CODE,
@@ -49,6 +50,11 @@ class Call:
 
 def _directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
+
+
+def _crosses_span(call: Call, last: int) -> bool:
+    starts = [trace.first for trace in call.traces if type(trace) is Op]
+    return min(starts, default=call.first) // SPAN != last // SPAN
 
 
 class Operations(Part):
@@ -152,10 +158,14 @@ class Operations(Part):
                 marks = node.metadata
                 if OP not in marks or (marks[OP].stack is None and internals.sequence_number(node) >= call.first):
                     op = marks[OP] = op or self._new_op(call, tensor, last, serial)
+                    if last - op.oldest > DEEP and _crosses_span(call, last):
+                        add_fuse(node)
                     base = base_of(tensor)  # stands for its views later
                     if base is not None and (node := grad_fn_of(base)) is not None:
                         if internals.sequence_number(node) >= call.first:
                             node.metadata.setdefault(OP, op)
+                            if last - op.oldest > DEEP:
+                                add_fuse(node)
         if op is not None:
             if written or self.thread.region or recorder.deep:
                 recorder.saved.note(op, call, outputs, written)
@@ -179,7 +189,7 @@ class Operations(Part):
         fed = frozen = 0
         cuts: tuple[Taint, ...] = ()
         leaves: tuple[Leaf, ...] = ()
-        nearest = None
+        nearest, oldest = None, call.first
         for trace in call.traces:  # `combine`, and more, in one loop
             fed |= trace.fed
             if trace.frozen:
@@ -191,6 +201,8 @@ class Operations(Part):
                 if type(trace) is not Op:
                     op.entering = merged_cuts(op.entering, trace.cuts)
             if type(trace) is Op:
+                if trace.oldest < oldest:
+                    oldest = trace.oldest
                 continue
             if type(trace) is Leaf:
                 leaf = trace
@@ -204,6 +216,7 @@ class Operations(Part):
                 self.recorder.names.ask_running_module(leaf)
         op.fed = fed
         op.last = nearest
+        op.oldest = oldest
         if frozen or cuts:
             op.frozen, op.cuts = frozen, cuts
         if leaves:

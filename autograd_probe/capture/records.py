@@ -94,6 +94,7 @@ class Op(Trace):
     serial = 0
     owner: object = None  # masks mean something only to the recorder that made them
     first = last_node = 0  # its range of sequence numbers
+    oldest = 0  # the first of these in all that lies below it
     leaves: tuple[Leaf, ...] = ()  # among its own arguments
     entering: tuple[Taint, ...] = ()  # the cuts of arguments that have no history
     scalar = False

@@ -119,11 +119,10 @@ class Saved(Part):
             tensors = [*call.inputs, *(t for t in outputs if all(t is not given for given in call.inputs))]
             op.kept = tuple(kept for tensor in tensors if (kept := self.kept(tensor, with_contents=True)))
         if region is None and written and internals.base_of(call.inputs[0]) is not None:
-            # The node of a write to a view shows no slots. It may have saved its arguments before the write, or after.
-            found = [
-                (self.kept(tensor), before) for tensor, before in zip(call.inputs, call.versions or (), strict=False)
-            ]
-            op.kept += tuple(kept._replace(version=v) for kept, before in found if kept for v in {before, kept.version})
+            # The node of a write to a view shows no slots. It saves its result after the write, and operands before.
+            versions = [internals.safe_version_of(call.inputs[0]), *(call.versions or ())[1:]]
+            found = zip(map(self.kept, call.inputs), versions, strict=False)
+            op.kept += tuple(kept._replace(version=version) for kept, version in found if kept)
 
     def note_unfinished(self, call: Call) -> None:
         if self.thread.region is not None:

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autograd_probe.capture import internals
+from autograd_probe.capture.fuses import DEEP
+from autograd_probe.capture.graph import Graph
 from autograd_probe.capture.internals import Node, base_of, grad_fn_of
 from autograd_probe.capture.records import OP, Leaf, Op, Stored, Trace, combine, indices
 
@@ -184,6 +186,8 @@ class Tensors:
                 fresh = {child: None for child, _ in node.next_functions if child is not None and child not in seen}
                 nodes += fresh
                 seen.update(fresh)
+        if len(nodes) > DEEP:
+            Graph([top])  # for its fuses
         op = Op()
         if earlier := top.metadata.get(OP):
             vars(op).update(vars(earlier), leaves=(), entering=(), dead=(), passed=(), gradients=None)

@@ -161,6 +161,8 @@ def with_method(line: Line, name: str, method: str) -> str | None:
     tree, node = found
     while isinstance(parent := tree.parents[node], ast.Subscript) and parent.value is node:
         node = parent  # the name may be a list's
+    if not isinstance(getattr(node, "ctx", None), ast.Load):
+        return None
     return _replaced(tree, node, f"{tree.text(node)}.{method}()")
 
 

@@ -325,3 +325,36 @@ except RuntimeError:
     ).stdout
     assert "`result += 1` changed result" in printed
     assert f"this torch has no torch.{name}" in printed
+
+
+def test_freeing_a_deep_graph_does_not_overflow_the_stack():
+    program = """
+import threading, weakref, torch
+from autograd_probe import probe
+
+def chain(x):
+    for _ in range(15_000):
+        x = x.sin()
+    return x
+
+def main():
+    weight, cell = torch.ones(2, requires_grad=True), torch.nn.GRU(1, 1)
+    before = chain(weight)
+    with probe(log=None):
+        saved = torch.ones(2)
+        reference, end = weakref.ref(saved.untyped_storage()), chain(weight * saved)
+        del saved, end
+        assert reference() is None
+        (before * 2).sum()
+        del before
+        cell(torch.ones(3000, 1))[1].sum().backward()
+        after = chain(weight)
+    del after
+    print("freed")
+
+probe()
+threading.stack_size(2**21)
+threading.Thread(target=main).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr

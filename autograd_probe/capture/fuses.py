@@ -1,0 +1,60 @@
+"""Keeps the freeing of a deep graph from overflowing the C stack.
+
+Torch frees a graph in a loop, but by recursion once Python has seen its nodes, as the probe has. So every few hundred
+nodes, one holds on to its children until it is gone itself, and then leaves them to a loop here.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from autograd_probe.capture.internals import Node, sequence_number
+
+DEEP = 4096  # nodes, from which a graph needs fuses
+SPAN = 512  # sequence numbers; a path passes a fuse wherever it crosses a multiple of this
+_KEY = "autograd_probe.fuse"
+
+
+class _Pending(threading.local):
+    def __init__(self) -> None:
+        self.queue: list[object] = []
+        self.is_draining = False
+
+
+class Fuse:
+    _pending = _Pending()  # on the class, which outlives the module's globals when Python exits
+
+    def __init__(self, children: object) -> None:
+        self._children = children
+
+    def __del__(self) -> None:
+        pending = self._pending
+        pending.queue.append(self._children)
+        del self._children
+        if not pending.is_draining:
+            pending.is_draining = True
+            try:
+                while pending.queue:
+                    pending.queue.pop()
+            finally:
+                pending.is_draining = False
+
+
+def add_fuse(node: Node) -> None:
+    if _KEY not in node.metadata:
+        node.metadata[_KEY] = Fuse(node.next_functions)
+
+
+def add_fuses(nodes: Sequence[Node], edges: Sequence[int], accumulators: Sequence[int]) -> None:
+    """For a graph that has been walked. `edges` has each node's children, then -1."""
+    if len(nodes) > DEEP:
+        spans: list[int | None] = [number // SPAN for number in map(sequence_number, nodes)]
+        for accumulator in accumulators:
+            spans[accumulator] = None
+        parent = 0
+        for child in edges:
+            if child < 0:
+                parent += 1
+            elif spans[child] != spans[parent] and spans[child] is not None:
+                add_fuse(nodes[parent])
