@@ -52,7 +52,7 @@ class Attributes(Part):
             self._note_flag(subject, call.before, call.stack)
         elif name == "deepcopy":
             recorder.cuts.rewrapped(subject, result, call.stack, "deepcopy", "copy")
-        elif subject.grad_fn is not None:
+        else:
             self._note_watcher(subject, name)
 
     def _note_grad_mode(self, was_enabled: bool, enabled: bool, stack: Stack) -> None:
@@ -111,7 +111,9 @@ class Attributes(Part):
             leaf.record.frozen, leaf.record.unfrozen = leaf.first_frozen, leaf.unfrozen
 
     def _note_watcher(self, tensor: Tensor, name: str) -> None:
-        op = self.tensors.op_of(tensor.grad_fn)
         self.recorder.backward.any_watched = True
+        if tensor.grad_fn is None:
+            return
+        op = self.tensors.op_of(tensor.grad_fn)
         watcher = tensor if name == "retain_grad" else internals.hook_table(tensor)
         op.watchers += (weakref.ref(watcher) if self.recorder.measuring and watcher is not None else None,)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import gc
 import threading
+import weakref
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -60,6 +61,7 @@ class Backward(Part):
         self.active: list[Run] = []
         self.latest_freeing = 0
         self.any_watched = False
+        self._hooked_before: weakref.WeakKeyDictionary[Plan, bool] = weakref.WeakKeyDictionary()
         self._plans: collections.OrderedDict[object, list[Plan]] = collections.OrderedDict()
 
     def inherit(self, earlier: Backward) -> None:
@@ -109,7 +111,7 @@ class Backward(Part):
                 ]
                 recorder.gradients.reconcile([record for record, _ in own], [grad for _, grad in own])
             run.deposits = Deposits(plan, graph.variables, run.leaves, grads)
-        event.watched = self._is_watched(graph)
+        event.watched = self._is_watched(graph, plan)
         recorder.emit(event)
         recorder.saved.check(run)
         recorder.measure.measure(run)
@@ -192,10 +194,12 @@ class Backward(Part):
             self._plans.popitem(last=False)
         return plan
 
-    def _is_watched(self, graph: Graph) -> bool:
-        if self.any_watched and any(op.watchers for op in graph.distinct):
-            return True
-        return any(map(internals.has_gradient_hooks, graph.variables))
+    def _is_watched(self, graph: Graph, plan: Plan) -> bool:
+        if self.any_watched:
+            return any(op.watchers for op in graph.distinct) or any(map(internals.has_gradient_hooks, graph.variables))
+        if plan not in self._hooked_before:  # the block: any later hook sets `any_watched`
+            self._hooked_before[plan] = any(map(internals.has_gradient_hooks, graph.variables))
+        return self._hooked_before[plan]
 
     def collect(self, tensors: list[Tensor]) -> None:
         """A hook is about to use these parameters' gradients, in the middle of a backward."""

@@ -91,7 +91,8 @@ _ROLES = {
     Role.FACTORY: "tensor as_tensor asarray scalar_tensor zeros ones full empty new new_tensor new_zeros new_ones "
     "new_full new_empty zeros_like ones_like full_like empty_like rand_like randn_like randint_like",
     Role.ESCAPE: "item tolist numpy array",
-    Role.SPECIAL: "backward grad requires_grad register_hook retain_grad set_grad_enabled deepcopy",
+    Role.SPECIAL: "backward grad requires_grad register_hook register_post_accumulate_grad_hook retain_grad "
+    "set_grad_enabled deepcopy",
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
 _NUMBERS = frozenset({"__float__", "__int__", "__complex__"})

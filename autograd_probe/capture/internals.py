@@ -232,6 +232,9 @@ def mode_depth(mode: TorchFunctionMode) -> int | None:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take this thread's stack of modes apart down to `mode`, and say where that was."""
+    if _mode_count() == 1 and _mode_at(0) is mode:
+        _pop_mode()
+        return 0
     depth = mode_depth(mode)
     if depth is not None:
         above = [_pop_mode() for _ in range(_mode_count() - depth)]
@@ -242,9 +245,12 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 
 def insert_mode(mode: TorchFunctionMode, depth: int | None = None) -> bool:
     """At `depth` or on top; never below the mode of `torch.set_default_device`, which insists on the bottom."""
+    count = _mode_count()
+    if not count:
+        _push_mode(mode)
+        return True
     if mode_depth(mode) is not None:
         return False
-    count = _mode_count()
     if (
         depth == 0
         and count

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from autograd_probe import events
 from autograd_probe.capture import internals, sites, variables
@@ -139,14 +140,9 @@ class Modules(Part):
                     op.last = trace.last or op.last
 
 
-def call_module(original: Callable[..., Any], current: Callable[[], Any]) -> Callable[..., Any]:
+def call_module(original: Callable[..., Any], active: list[Any]) -> Callable[..., Any]:
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or (recorder := current()) is None
-            or not recorder.recording
-            or recorder.thread.paused
-        ):
+        if is_compiling() or (recorder := active[0]) is None or not recorder.recording or recorder.thread.paused:
             return original(module, *args, **kwargs)
         modules = recorder.modules
         entered = modules.enter(module, sys._getframe(1), args, kwargs)

@@ -278,10 +278,13 @@ class Optimizers(Part):
         optimizer = known.optimizer()
         watched = optimizer.param_groups[0]["params"][-1:] if optimizer is not None and optimizer.param_groups else []
         for tensor in watched:
-            version, leaf = internals.safe_version_of(tensor), self.tensors.leaf(tensor)
-            before, known.version = known.version, version
+            before, version = known.version, internals.safe_version_of(tensor)
+            known.version = version
+            if before is None or before == version or self.thread.steps:
+                return
+            leaf = self.tensors.leaf(tensor)
             writes = leaf.storage.writes if leaf.storage else None
-            if before in (None, version) or self.thread.steps or (writes and writes[-1].after == version):
+            if writes and writes[-1].after == version:
                 return
             gradients = self.recorder.gradients
             if optimizer is not None and leaf.record in gradients.holding and leaf.record not in gradients.stepped:

@@ -125,7 +125,7 @@ def _engine(original: Function) -> Function:
 
 
 def _call_module(original: Function) -> Function:
-    return modules.call_module(original, current)
+    return modules.call_module(original, active)
 
 
 def _apply_function(_: object) -> Function:

@@ -214,6 +214,8 @@ def combine(into: Trace, traces: list[Trace]) -> None:
 
 
 def indices(mask: int) -> list[int]:
+    if mask.bit_count() == 1:
+        return [mask.bit_length() - 1]
     digits = bin(mask)[:1:-1]
     found, at = [], digits.find("1")
     while at >= 0:

@@ -29,7 +29,6 @@ class Namer:
     def __init__(self, splitter: Splitter, call: Stack) -> None:
         self.splitter, self.call = splitter, call
         self.finest: list[Finest] = []
-        self._kept: set[Piece] = set()  # those that have become terms
         self.pieces_of: dict[events.Term, list[Piece]] = {}
 
     def name(self, root: Piece, pieces: list[Piece], position: int | None) -> events.Term:
@@ -116,9 +115,8 @@ class Namer:
         spelled = [h for h in holders if h.spelled and h.depth == here and (in_frame or h.kind is Kind.ARGUMENT)]
         term.spelled = spelled[0].spelled if spelled else ""
         term.summand = summand(piece, term.spelled, bearers[0] if bearers else None, self.call)
-        term.subtracted = _is_subtracted(piece, self._kept)
+        term.subtracted = piece.negative
         term.by_function = best is not None and best.kind is Kind.FUNCTION
-        self._kept.add(piece)
         term.scaled = any(op.stack and op.stack.passes("grad_scaler.py") for op in piece.chain)
         self.pieces_of[term] = [piece]
         return term
@@ -192,21 +190,13 @@ def _parts(piece: Piece, own: dict[Piece, list[Holder]]) -> list[list[Piece]]:
     pending = piece.parts[::-1]
     while pending:
         part = pending.pop()
+        part.negative = part.subtracted != (part.parent is not piece and bool(part.parent and part.parent.negative))
         if part.parts and not own[part]:
             pending += reversed(part.parts)
         else:
             key = part if own[part] else (_stack_of(part), part.dead is None)
             groups.setdefault(key, []).append(part)
     return list(groups.values())
-
-
-def _is_subtracted(piece: Piece, kept: set[Piece]) -> bool:
-    """From the nearest term above it."""
-    negative = piece.subtracted
-    while piece.parent is not None and piece.parent not in kept:
-        piece = piece.parent
-        negative ^= piece.subtracted
-    return negative
 
 
 def _stack_of(piece: Piece) -> Stack | None:

@@ -25,6 +25,7 @@ class Piece:
     zero: bool = False
     dead: Trace | None = None
     subtracted: bool = False
+    negative: bool = False  # subtracted from the nearest term above it
     in_difference: bool = False
     leaf: Leaf | None = None  # it is a leaf itself, such as a rewrapped number
     starts: list[int] = field(default_factory=list)  # for a vector's slot: the values written to it
