@@ -18,6 +18,7 @@ import workloads
 from autograd_probe import probe
 
 LOG = io.StringIO()
+ANOMALY_ROUNDS = 2  # it is slow, and only there for comparison
 
 
 def in_block(make_block):
@@ -96,18 +97,19 @@ def ratios(step, steps, variants, rounds, label):
     times = {name: [] for name in variants}
     for number in range(rounds + 1):
         print(f"\r{label}: round {number} of {rounds}", end="", file=sys.stderr, flush=True)
-        for name in list(variants)[:: -1 if number % 2 else 1]:
+        turns = [name for name in variants if name not in ANOMALY or number <= ANOMALY_ROUNDS]
+        for name in turns[:: -1 if number % 2 else 1]:
             times[name].append(variants[name](step, steps))
     print("\r\033[K", end="", file=sys.stderr)
     plain = times.pop("plain")[1:]  # the first round warms up
-    found = {name: [a / b for a, b in zip(each[1:], plain, strict=True)] for name, each in times.items()}
+    found = {name: [a / b for a, b in zip(each[1:], plain, strict=False)] for name, each in times.items()}
     return statistics.median(plain) / steps, found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help="parts of the names of the rows to run")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-anomaly", action="store_true", help="leave out detect_anomaly")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Anomaly Detection")

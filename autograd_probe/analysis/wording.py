@@ -179,6 +179,6 @@ def operation_name(name: str) -> str:
 
 
 def with_code(prose: str, code: str | None) -> str:
-    if code and re.fullmatch(r"(\S+) = \1", code):
+    if code and re.fullmatch(r"([\w.]+)( ?= ?\1)?", code):
         return f"{prose}: remove that line"
     return f"{prose}:\n{code}" if code else prose

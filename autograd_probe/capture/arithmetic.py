@@ -14,8 +14,9 @@ from autograd_probe.capture.functions import OTHER, Role
 from autograd_probe.capture.guard import Part
 from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.records import OP, Op, Trace
+from autograd_probe.source.holders import holders_of
 from autograd_probe.source.lines import Stack
-from autograd_probe.source.syntax import expression_at
+from autograd_probe.source.syntax import brief, expression_at
 
 if TYPE_CHECKING:
     from autograd_probe.capture.operations import Call
@@ -64,9 +65,9 @@ class Arithmetic(Part):
                         self.recorder.nonfinite.check_value(trace, summand)
                 elif trace is None:
                     trace = self._through_python(call, position)
-            elif isinstance(summand, float):
+            elif isinstance(summand, float) and summand:
                 trace = self._through_python(call, position)
-            if trace is not None and not trace.has_history and trace.cuts:
+            if trace is not None and not trace.has_history and trace.cuts and not trace.zero:
                 op.dead += ((trace, subtracts and (position == 1) != (call.kind.stem == "rsub")),)
         if unlabelled and self._misses[call.stack] < SEARCHES_IN_VAIN:
             self._misses[call.stack] = 0 if self.label(call.frame, call.stack) else self._misses[call.stack] + 1
@@ -80,7 +81,7 @@ class Arithmetic(Part):
         match at and at[1]:
             case ast.BinOp(left=left, right=right):
                 operands = [left, right]
-            case ast.AugAssign(value=value):
+            case ast.AugAssign(value=value) | ast.Call(func=ast.Name(id="sum"), args=[value, *_]):
                 operands = [value]
         # Python may have swapped the operands: take the one that is a number by the source, if just one is.
         found = [(operand, trace) for operand in operands if (trace := cuts.through_python(call.stack, operand))]
@@ -92,6 +93,8 @@ class Arithmetic(Part):
         ]
         trace.weighted = isinstance(operand, ast.BinOp)
         trace.variable = names[0].id if len(names) == 1 and not isinstance(operand, ast.Call) else ""
+        if not trace.variable and at and trace.stack and not holders_of(trace.stack):
+            trace.variable = brief(at[0].text(operand), 48)
         return trace
 
     def _is_new(self, trace: Trace, call: Call) -> bool:

@@ -66,6 +66,7 @@ class Cuts(Part):
         trace = Trace()
         trace.stack, trace.own_counter = call.stack, call.kind.name == "data"
         trace.weighted = call.kind.role is Role.SCALE
+        trace.zero = call.kind.stem == "mul" and any(type(arg) in (int, float) and not arg for arg in call.args)
         if call.kind.role in (Role.SCALE, Role.KEEP) and len(call.traces) == 1 and (made := call.traces[0].stack):
             trace.before_weights = (made, *call.traces[0].before_weights[:2])
         if call.kind.name in ("data", "detach") and call.traces and isinstance(call.traces[0], Op):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.names import family, parameters_of
 from autograd_probe.capture.records import Op, next_serial
 from autograd_probe.capture.tensors import tensors_within
+from autograd_probe.capture.trees import family, parameters_of
 from autograd_probe.capture.writes import spoiler
 from autograd_probe.source.lines import Origin, Stack
 from autograd_probe.source.syntax import expression_at

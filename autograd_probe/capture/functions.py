@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +44,7 @@ class Kind:
         self.only_reads = self.name in _READING
         self.is_arithmetic = self.role in (Role.SUM, Role.SCALE, Role.JOIN, Role.ASSIGN)
 
-    @property
+    @functools.cached_property
     def stem(self) -> str:
         """`add` for add, add_, __add__, __iadd__ and __radd__."""
         return _stem(self.name)
@@ -155,6 +156,7 @@ def _stem(name: str) -> str:
     return stem[1:] if name.startswith(("__i", "__r")) and stem[1:] in _ROLE_OF and stem != "rsub" else stem
 
 
+@functools.cache
 def has_plain_form(name: str) -> bool:
     return name.endswith("_") and hasattr(Tensor, name[:-1])
 

@@ -60,7 +60,7 @@ class Gradients(Part):
     def interrupt(self, in_the_middle: bool) -> None:
         """Recording stops for a while. From now on, each step notes what it left, to tell that from new gradients."""
         self._forget(list(self.holding if in_the_middle else self.stepped - self._left.keys()))
-        self.recorder.optimizers.interrupt()
+        self.recorder.clearing.interrupt()
         self._is_interrupted = True
 
     def note_stepped(self, leaves: list[Leaf], tensors: list[Tensor]) -> None:

@@ -21,7 +21,7 @@ from autograd_probe.capture.writes import fingerprint
 
 if TYPE_CHECKING:
     from autograd_probe.capture.backward import Run
-    from autograd_probe.capture.optimizers import Step
+    from autograd_probe.capture.steps import Step
 
 MOST_BYTES = 4 * 2**30  # of gradients held at once, for the cosines
 _EFFECTS = frozenset({"backward", "grad", "print", "append", "extend", "update", "pop", "write", "distributed", "dist"})

@@ -16,9 +16,10 @@ from autograd_probe.capture import internals, sites, variables
 from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import grad_fn_of
-from autograd_probe.capture.names import Known, parameters_of
+from autograd_probe.capture.names import Known
 from autograd_probe.capture.records import OP, next_serial
 from autograd_probe.capture.tensors import tensors_within
+from autograd_probe.capture.trees import parameters_of
 from autograd_probe.source.lines import Origin, Stack
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from autograd_probe.capture import internals, variables
 from autograd_probe.capture.guard import Part
 from autograd_probe.capture.records import Leaf
 from autograd_probe.capture.tensors import shape_of
+from autograd_probe.capture.trees import family, holds, members_of, parameters_of
 from autograd_probe.capture.variables import PASSING, Variable
 from autograd_probe.source.lines import Origin, Stack
 from autograd_probe.source.syntax import text_at
@@ -94,7 +94,7 @@ class Names(Part):
             return known
         found = self._search(module)
         candidates = [v for v in found if issubclass(type(v.value), nn.Module)]
-        owners = [v for v in candidates if _holds(v.value, module)]
+        owners = [v for v in candidates if holds(v.value, module)]
         if not owners and not known:  # such as model[:2], which is new and whose layers are not
             for variable in sorted(candidates, key=self._preference):
                 if parameters <= {id(tensor) for _, tensor in parameters_of(variable.value)}:
@@ -106,7 +106,7 @@ class Names(Part):
     def _search(self, wanted: object) -> list[Variable]:
         """The libraries' frames count only where the user's have no good name."""
         found = variables.search(Origin.USER)
-        if not any(v.name != "self" and _holds(v.value, wanted) for v in found):
+        if not any(v.name != "self" and holds(v.value, wanted) for v in found):
             found += [v._replace(rank=PASSING + 1 + v.rank) for v in variables.search(Origin.LIBRARY, depth=2)]
         return found
 
@@ -168,7 +168,7 @@ class Names(Part):
         for key, tensor in internals.own_parameters(module):
             if tensor.is_leaf:
                 self._bind(self.tensors.leaf(tensor), tensor, f"{record.name}.{key}", record)
-        for suffix, child, registered in _members(module):
+        for suffix, child, registered in members_of(module):
             if id(child) not in seen and self._may_adopt(child, record):
                 element = isinstance(module, _CONTAINERS) and parent is None
                 own = self._chosen(child) or (self._own_names.get(id(child)) if element else None)
@@ -295,7 +295,7 @@ class Names(Part):
 
     def of_optimizer(self, optimizer: Optimizer) -> tuple[str, str]:
         """Its name, and how the code spells it."""
-        named = [v for v in self._search(optimizer) if v.name != "self" and _holds(v.value, optimizer)]
+        named = [v for v in self._search(optimizer) if v.name != "self" and holds(v.value, optimizer)]
         best = min(named, key=lambda variable: variable.rank, default=None)
         return self._chosen(optimizer) or (
             best.name if best else type(optimizer).__name__
@@ -309,46 +309,3 @@ class Names(Part):
                 for key in [key for key in table if key == old or key.startswith((f"{old}.", f"{old}["))]:
                     entry = table[name + key[len(old) :]] = table.pop(key)  # type: ignore[assignment]
                     (entry.record if isinstance(entry, Known) else entry).name = name + key[len(old) :]
-
-
-def family(module: nn.Module) -> Iterator[nn.Module]:
-    found, seen = [module], {id(module)}
-    for member in found:
-        yield member
-        for _, child in internals.own_children(member):
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-
-
-def parameters_of(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """Like `named_parameters`, which a subclass may have overridden."""
-    found, seen = [("", module)], {id(module)}
-    for path, member in found:
-        fresh = [(f"{path}{key}.", child) for key, child in internals.own_children(member) if id(child) not in seen]
-        seen.update(id(child) for _, child in fresh)
-        found += fresh
-    return [(path + key, tensor) for path, member in found for key, tensor in internals.own_parameters(member)]
-
-
-def _members(module: nn.Module) -> list[tuple[str, nn.Module, bool]]:
-    """Its children, then the modules that it keeps in plain lists and dicts."""
-    members = [(f".{key}", child, True) for key, child in internals.own_children(module)]
-    if not type(module).__module__.startswith("torch."):
-        for attribute, value in variables.parts_of(module):
-            if type(value) in (list, tuple, dict):
-                inner = variables.parts_of(value)
-                members += [(attribute + at, item, False) for at, item in inner if issubclass(type(item), nn.Module)]
-    return members
-
-
-def _holds(holder: object, wanted: object) -> bool:
-    if holder is wanted:
-        return True
-    if issubclass(type(holder), Optimizer):  # frameworks hand out wrappers
-        attributes = vars(holder)
-        return attributes.get("optimizer") is wanted or attributes.get("_optimizer") is wanted
-    if issubclass(type(holder), nn.Module) and isinstance(wanted, nn.Module):
-        members = list(family(holder))  # type: ignore[arg-type]
-        return any(member is wanted for member in members) or any(m is wanted for _, m, _ in _members(members[0]))
-    return False

@@ -151,7 +151,9 @@ class Operations(Part):
             written = recorder.writes.note(call, call.versions, versions, serial)
         op = None
         plain = False
-        for tensor in (*outputs, *written) if written else outputs:
+        for tensor in (
+            outputs if not written or (outputs and outputs[0] is written[-1] is written[0]) else (*outputs, *written)
+        ):
             if not tensor.requires_grad:
                 plain = True
             elif last != call.first and (node := grad_fn_of(tensor)) is not None:
@@ -167,7 +169,7 @@ class Operations(Part):
                             if last - op.oldest > DEEP:
                                 add_fuse(node)
         if op is not None:
-            if written or self.thread.region or recorder.deep:
+            if recorder.deep or self.thread.region or (written and base_of(call.inputs[0]) is not None):
                 recorder.saved.note(op, call, outputs, written)
             if call.kind.is_arithmetic:
                 recorder.arithmetic.note(op, call)

@@ -76,6 +76,7 @@ class Checks:
     suspects: dict[int, Origin]  # every node that can be an origin
     hooked: dict[int, tuple[int, ...]] = field(default_factory=dict)  # nodes, and which of their results
     witnessed: dict[int, list[int]] = field(default_factory=dict)  # layers, and the nodes of their weight and bias
+    exclusive: set[int] = field(default_factory=set)  # those whose parameters nothing else uses
 
 
 @dataclass(eq=False)
@@ -100,11 +101,13 @@ def plan_checks(graph: Graph, runs: list[int]) -> Checks:
             leaf_behind[number] = leaf_behind[children[0]]
         if children and number not in suspects:
             leaves_op[number] = any(ops[c] is not ops[number] or (c not in suspects and leaves_op[c]) for c in children)
+    uses = collections.Counter(graph.edges)
     for number in suspects:
         is_layer = names[number] in _LAYERS
         own = [leaf_behind[child] for child in graph.children[number] if child in leaf_behind]
         if is_layer and len(own) > 1:
             checks.witnessed[number] = own
+            checks.exclusive.update([number] if all(uses[leaf] == 1 for leaf in own) else [])
             continue
         edges = [graph.index.get(node) for node, _ in graph.nodes[number].next_functions]
         positions = [
@@ -148,7 +151,8 @@ def _follow(watch: Watch, bad: set[int], by_elimination: bool) -> dict[int, int]
         elif number in checks.witnessed:
             spoiled = [leaf in bad for leaf in checks.witnessed[number]]
             if not all(spoiled):
-                origin = sole({number}) if any(spoiled) else None
+                is_sole_use = number in checks.exclusive
+                origin = (number if is_sole_use else sole({number})) if any(spoiled) else None
             elif origin is None:
                 origin = sole(handing or {number})
             handing = {number}

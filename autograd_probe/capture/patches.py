@@ -149,12 +149,12 @@ def _apply_function(_: object) -> Function:
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_compiling() or (recorder := active[0]) is None or not recorder.counting:
         return None
-    return recorder.optimizers.before_step(optimizer, args, kwargs)
+    return recorder.steps.before_step(optimizer, args, kwargs)
 
 
 def _after_step(*_: object) -> None:
     if not is_compiling() and (recorder := active[0]) is not None:
-        recorder.optimizers.after_step(True)
+        recorder.steps.after_step(True)
 
 
 def _leave_region(original: Function) -> Function:
@@ -164,7 +164,7 @@ def _leave_region(original: Function) -> Function:
         result = original(region, kind, *details)
         if kind is not None and not is_compiling() and (recorder := active[0]) is not None:
             if internals.is_step_region(region, sys._getframe(1)):
-                recorder.optimizers.after_step(False)
+                recorder.steps.after_step(False)
         return result
 
     return leave
@@ -175,11 +175,11 @@ def _scaler_step(original: Function) -> Function:
         recorder = None if is_compiling() else active[0]
         if recorder is None or not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
-        steps = recorder.optimizers.steps_of(optimizer)
+        steps = recorder.steps.steps_of(optimizer)
         recorder.thread.scaler = scaler
         try:
             result = original(scaler, optimizer, *args, **kwargs)
-            recorder.optimizers.after_scaler_step(optimizer, steps, sys._getframe(1))
+            recorder.steps.after_scaler_step(optimizer, steps, sys._getframe(1))
         except BaseException as error:
             sites.hide_own_frames(error)
             raise
@@ -193,14 +193,14 @@ def _scaler_step(original: Function) -> Function:
 def _zero_grad(original: Function) -> Function:
     def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = recording()
-        before = recorder.optimizers.before_clearing(self, sys._getframe(1)) if recorder else None
+        before = recorder.clearing.before_clearing(self, sys._getframe(1)) if recorder else None
         done = False
         try:
             result = original(self, *args, **kwargs)
             done = True
         finally:
             if recorder and before:
-                recorder.optimizers.after_clearing(self, before, sys._getframe(1), done)
+                recorder.clearing.after_clearing(self, before, sys._getframe(1), done)
         return result
 
     return zero_grad

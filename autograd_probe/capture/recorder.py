@@ -17,6 +17,7 @@ from autograd_probe.capture import internals, patches, sites
 from autograd_probe.capture.arithmetic import Arithmetic
 from autograd_probe.capture.attributes import Attributes
 from autograd_probe.capture.backward import Backward, Run
+from autograd_probe.capture.clearing import Clearing
 from autograd_probe.capture.cuts import Cuts
 from autograd_probe.capture.distributed import Distributed
 from autograd_probe.capture.gradients import Gradients
@@ -27,11 +28,12 @@ from autograd_probe.capture.modules import Modules
 from autograd_probe.capture.names import Names
 from autograd_probe.capture.nonfinite import Nonfinite
 from autograd_probe.capture.operations import Operations
-from autograd_probe.capture.optimizers import Optimizers, Step
+from autograd_probe.capture.optimizers import Optimizers
 from autograd_probe.capture.postmortem import Postmortem
 from autograd_probe.capture.records import Kept, Region
 from autograd_probe.capture.retention import Retention
 from autograd_probe.capture.saved import Saved
+from autograd_probe.capture.steps import Step, Steps
 from autograd_probe.capture.tensors import Tensors
 from autograd_probe.capture.writes import Writes
 from autograd_probe.source.lines import Stack
@@ -91,6 +93,7 @@ class Recorder:
         self.cuts, self.writes, self.saved = Cuts(self), Writes(self), Saved(self)
         self.names, self.modules, self.optimizers = Names(self), Modules(self), Optimizers(self)
         self.backward, self.gradients, self.nonfinite = Backward(self), Gradients(self), Nonfinite(self)
+        self.steps, self.clearing = Steps(self), Clearing(self)
         self.measure, self.retention = Measure(self), Retention(self)
         self.distributed, self.postmortem = Distributed(self), Postmortem(self)
         self._patches = {install: patches.Patches() for install in _INSTALLERS}

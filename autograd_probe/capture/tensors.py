@@ -231,6 +231,9 @@ def extent_of(tensor: Tensor) -> tuple[int, int] | None:
     """The bytes of its storage that a tensor covers, if it leaves no gaps."""
     if tensor.is_nested:
         return None
+    if tensor.is_contiguous():
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        return start, start + tensor.nbytes
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.size(), tensor.stride(), strict=True))
     first, width = int(tensor.storage_offset()), tensor.element_size()
     return (first * width, (first + reach) * width) if reach <= tensor.numel() else None

@@ -64,7 +64,7 @@ class Writes(Part):
                 write = self.new(call.stack, call.kind.name, serial, before, after)
                 write.through_view, write.fingerprint = base is not None, call.before
                 write.has_plain_form = has_plain_form(call.kind.name)
-                write.tracked = not _has_own_counter(tensor, stored)
+                write.tracked = not stored.aliases or not _has_own_counter(tensor, stored)
                 if call.kind.role is not Role.ASSIGN or assigns_all(call):
                     write.extent = extent_of(tensor)
                 self.log(stored, write)

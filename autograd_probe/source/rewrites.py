@@ -243,7 +243,9 @@ def gathers(line: Line) -> bool:
 
 def with_result_cloned(line: Line) -> str | None:
     at = expression_at(line)
-    return _replaced(*at, f"{at[0].text(at[1])}.clone()") if at and isinstance(at[1], ast.Call) else None
+    if at is None or not isinstance(at[1], ast.Call) or "," in (assigned_name(line) or ""):
+        return None
+    return _replaced(*at, f"{at[0].text(at[1])}.clone()")
 
 
 def with_stored_detached(line: Line) -> str | None:
