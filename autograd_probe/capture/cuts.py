@@ -74,7 +74,7 @@ class Cuts(Part):
         combine(trace, call.traces)
         attached = Trace()
         combine(attached, [source for source in call.traces if source.has_history])
-        if attached.fed and not call.stack.line.file.endswith("checkpoint.py"):
+        if attached.fed and not (call.kind.name == "detach" and call.stack.line.file.endswith("checkpoint.py")):
             trace.cuts = merged_cuts((self._taint(call, attached, outputs, kind),), trace.cuts)
         for source in call.traces:
             if source.gradients:

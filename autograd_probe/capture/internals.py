@@ -304,6 +304,30 @@ def own_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(key, child) for key, child in vars(module).get("_modules", {}).items() if child is not None]
 
 
+_GLOBAL_HOOKS = [
+    table
+    for name, table in vars(nn.modules.module).items()
+    if name.startswith(("_global_forward", "_global_backward")) and isinstance(table, dict)
+]
+
+
+def arguments_of_layer(layer: nn.Module, x: object) -> tuple[object, ...] | None:
+    """All that a plain layer computes from; None if hooks or a changed attribute may make it do anything else."""
+    state = vars(layer)
+    if (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    ):
+        return None
+    if any(_GLOBAL_HOOKS) or "forward" in state or "weight" in state or "bias" in state or state.get("inplace"):
+        return None
+    buffers = state["_buffers"]
+    statistics = (buffers.get("running_mean"), buffers.get("running_var")) if buffers else ()
+    return x, *state["_parameters"].values(), *statistics
+
+
 def is_opaque(module: nn.Module) -> bool:
     """Whether its operations run where no mode sees them."""
     compiled = "_orig_mod" in vars(module).get("_modules", ()) or vars(module).get("_compiled_call_impl")

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from autograd_probe import events
@@ -45,12 +45,15 @@ class Modules(Part):
                     known = self._enter_outermost(module, known, stack)
             call = depth = None
             if known is not None:
-                if known.is_opaque or (known.has_fast_path and not module.training):
+                thread.running, thread.module = module, known.record
+                if known.kind is not None:
+                    if len(args) == 1 and not kwargs and (arguments := internals.arguments_of_layer(module, args[0])):
+                        call, depth = self._enter_layer(known.kind, stack, frame, arguments)
+                elif known.is_opaque or (known.has_fast_path and not module.training):
                     with internals.unobserved():
                         call, depth = self._enter_unseen(module, known, stack, frame, (args, kwargs))
-                if known.is_ddp:
+                elif known.is_ddp:
                     self.recorder.distributed.enter(module, known.record)
-                thread.running, thread.module = module, known.record
             thread.base = stack
             return base, running, record, call, depth, known
         except Exception as error:
@@ -85,23 +88,40 @@ class Modules(Part):
             call = self.recorder.operations.start(Kind(known.record.type), stack, frame, tuple(inputs), {})
         return call, internals.remove_mode(self.recorder.mode)
 
+    def _enter_layer(
+        self, kind: Kind, stack: Stack, frame: FrameType, arguments: tuple[object, ...]
+    ) -> tuple[Call | None, int | None]:
+        if internals.transform_level() is not None or internals.tracing_state() or internals.compile_context():
+            return None, None
+        recorder = self.recorder
+        if not recorder.is_watching():
+            return None, None
+        with internals.unobserved():
+            return recorder.operations.start(kind, stack, frame, arguments, {}), internals.remove_mode(recorder.mode)
+
     def leave(self, entered: Entered, result: object, error: BaseException | None) -> None:
         thread = self.thread
-        stack = thread.base
-        thread.base, thread.running, thread.module, call, depth, known = entered
-        if depth is not None:
-            internals.insert_mode(self.recorder.mode, depth)
-        if known is not None and (call is not None or known.is_ddp) and stack is not None:
-            self._leave_notable(known, known.module(), stack, call, result, error)
+        base, running, record, call, depth, known = entered
+        try:
+            if call is not None:
+                operations = self.recorder.operations
+                if error is not None:
+                    operations.fail(call, error)
+                else:
+                    operations.finish(
+                        call, result if type(result) is Tensor else [t for _, t in tensors_within(result)]
+                    )
+            elif known is not None and known.is_ddp:
+                self._leave_ddp(known, result, error)
+        finally:
+            thread.base, thread.running, thread.module = base, running, record
+            if depth is not None:
+                internals.insert_mode(self.recorder.mode, depth)
 
     @guarded
-    def _leave_notable(
-        self, known: Known, module: Any, stack: Stack, call: Call | None, result: object, error: BaseException | None
-    ) -> None:
-        if known.is_ddp:
-            self.recorder.distributed.leave(module, known.record, stack, result, error)
-        if error is None and call is not None:
-            self.recorder.operations.record(call, [tensor for _, tensor in tensors_within(result)])
+    def _leave_ddp(self, known: Known, result: object, error: BaseException | None) -> None:
+        assert self.thread.base is not None
+        self.recorder.distributed.leave(known.module(), known.record, self.thread.base, result, error)
 
     def running(self) -> list[nn.Module]:
         """Every module whose call is in progress in this thread."""

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from autograd_probe import events
 from autograd_probe.capture import internals, variables
 from autograd_probe.capture.guard import Part
+from autograd_probe.capture.layers import kind_of_layer
 from autograd_probe.capture.records import Leaf
 from autograd_probe.capture.tensors import shape_of
 from autograd_probe.capture.trees import family, holds, members_of, parameters_of
@@ -29,6 +30,7 @@ class Known:
         self.module = weakref.ref(module)
         self.record = record
         self.is_opaque = internals.is_opaque(module)
+        self.kind = None if self.is_opaque else kind_of_layer(module)
         self.has_fast_path = isinstance(
             module, (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
         )

@@ -127,13 +127,13 @@ class Nonfinite(Part):
         if all(check is True for check in roots):
             return
         checks = {term: [op.finite for op in found] for term, found in values.items()}
+        origin = next((op.origin[0] for found in values.values() for op in found if op.origin), None)
         if any(check is False for check in roots):
             pairs = zip(run.graph.variables, run.leaves, strict=True)
             weights = [variable for variable, leaf in pairs if leaf.record and not leaf.record.is_input]
-            origins = [op.origin[0] for found in values.values() for op in found if op.origin]
-            self._report_loss(run.mark.event, checks, next(iter(origins), None), weights)
+            self._report_loss(run.mark.event, checks, origin, weights)
         else:
-            watch.loss = torch.stack([c for c in roots if isinstance(c, Tensor)]).sum(), run.mark.event, checks
+            watch.loss = torch.stack([c for c in roots if isinstance(c, Tensor)]).sum(), run.mark.event, checks, origin
 
     def _report_loss(
         self,
@@ -151,7 +151,7 @@ class Nonfinite(Part):
     def _read_losses(self) -> None:
         for watch in self._watches:
             if watch.loss is not None and not self._spoiled and not finite.read(watch.loss[0]):
-                self._report_loss(watch.loss[1], watch.loss[2], None, [])
+                self._report_loss(*watch.loss[1:], [])
             watch.loss = None
 
     def check_deposits(self, run: Run, found: list[Tensor | None]) -> None:

@@ -86,7 +86,7 @@ class Watch:
     checks: Checks
     results: dict[int, tuple[Check, Check]] = field(default_factory=dict)  # of what came in, and what went out
     leaves: dict[int, tuple[events.Parameter, Check]] = field(default_factory=dict)  # unless all were finite
-    loss: tuple[Tensor, events.Backward, dict[events.Term, list[Check]]] | None = None
+    loss: tuple[Tensor, events.Backward, dict[events.Term, list[Check]], events.Operation | None] | None = None
 
 
 def plan_checks(graph: Graph, runs: list[int]) -> Checks:

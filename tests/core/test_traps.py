@@ -436,3 +436,12 @@ def test_a_graph_deeper_than_pythons_recursion_limit():
             total = total + weight.sin()
         total.backward()
     assert loss_named(p.report, "total").reaches == ["weight"]
+
+
+def test_a_layer_whose_forward_was_replaced_is_still_looked_into():
+    layer = nn.Linear(2, 2)
+    layer.forward = lambda x: F.linear(x, layer.weight.detach(), layer.bias)
+    with probe(log=None) as p:
+        fit = layer(torch.ones(2)).sum()
+        fit.backward()
+    assert (cell(p.report, "fit", "layer.weight"), cell(p.report, "fit", "layer.bias")) == ("cut", "waiting")
