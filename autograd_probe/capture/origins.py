@@ -91,6 +91,7 @@ class Watch:
 
 def plan_checks(graph: Graph, runs: list[int]) -> Checks:
     names, ops = [graph.name_of(number) for number in range(len(graph.nodes))], graph.ops
+    names = ["Alias" if op and op.name == "dropout" else name for name, op in zip(names, ops, strict=True)]  # a mask
     suspects = {n: (op.described() if (op := ops[n]) else None, names[n]) for n in runs if names[n] not in _ROUTING}
     checks = Checks(graph.order, graph.children, suspects)
     leaf_behind = {number: number for number in graph.accumulators}  # by nothing but routing and casts
