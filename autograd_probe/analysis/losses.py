@@ -54,6 +54,7 @@ class Losses:
         self.freed: set[events.Module | events.Parameter] = set()
         self.limits: dict[str, None] = {}
         self.any_backward = False
+        self._unlinked: list[events.Flow] = []
         self._grad_calls: dict[Stack, events.Backward] = {}  # losses only if the block has no backward()
         self._entered: weakref.WeakSet[events.Flow] = weakref.WeakSet()
         self._of_share: weakref.WeakKeyDictionary[events.Share, Terms] = weakref.WeakKeyDictionary()
@@ -69,6 +70,7 @@ class Losses:
         return self.entries[key]
 
     def rename(self, stack: Stack, name: str) -> None:
+        self.join_links()
         for key in [key for key in self.entries if key[1] is stack and (name, stack) not in self.entries]:
             entry = self.entries[name, stack] = self.entries.pop(key)
             entry.name = name
@@ -122,14 +124,21 @@ class Losses:
             if share.state not in ARRIVING:
                 at = stack if share.state == "excluded" else None
                 self._note(Fact(self._terms(share), share.state, stack=at, cut=key), share.parameters)
-        for link in flow.links:
+        self._unlinked.append(flow)
+        if len(self._unlinked) > 16:
+            self.join_links()
+        self.limits.update(dict.fromkeys(flow.limits))
+        if measured := self._measured.pop(flow, None):
+            self.on_measured(measured)
+
+    def join_links(self) -> None:
+        """Put off, since only a report needs them."""
+        flows, self._unlinked = self._unlinked, []
+        for link in (link for flow in flows for link in flow.links):
             _, entries = self.links.setdefault(
                 (link.source, link.target, link.cut.stack if link.cut else None), (link, {})
             )
             entries.update(dict.fromkeys(map(self.entry, link.terms)))
-        self.limits.update(dict.fromkeys(flow.limits))
-        if measured := self._measured.pop(flow, None):
-            self.on_measured(measured)
 
     def note_paths(self, event: events.Backward, state: str) -> None:
         """For a call whose gradients were not followed any further."""

@@ -21,6 +21,7 @@ class Tables:
     def __init__(self, losses: Losses, name_of: Callable[[events.Optimizer], str]) -> None:
         self.losses, self.name_of = losses, name_of
         self.facts = _without_inputs(losses.current_facts())
+        losses.join_links()
         self.own: dict[Entry, list[tuple[Fact, Sequence[events.Parameter]]]] = collections.defaultdict(list)
         for fact, parameters in self.facts:
             for entry in (*fact.terms.finest, *fact.terms.sums):

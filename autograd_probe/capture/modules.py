@@ -93,11 +93,15 @@ class Modules(Part):
     ) -> tuple[Call | None, int | None]:
         if internals.transform_level() is not None or internals.tracing_state() or internals.compile_context():
             return None, None
-        recorder = self.recorder
-        if not recorder.is_watching():
+        depth = internals.remove_mode(self.recorder.mode)
+        if depth is None:  # inside a step, or a torch function that has been seen already
             return None, None
-        with internals.unobserved():
-            return recorder.operations.start(kind, stack, frame, arguments, {}), internals.remove_mode(recorder.mode)
+        try:
+            with internals.unobserved():
+                return self.recorder.operations.start(kind, stack, frame, arguments, {}), depth
+        except BaseException:
+            internals.insert_mode(self.recorder.mode, depth)
+            raise
 
     def leave(self, entered: Entered, result: object, error: BaseException | None) -> None:
         thread = self.thread

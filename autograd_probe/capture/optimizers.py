@@ -48,7 +48,7 @@ class Optimizers(Part):
 
     def inherit(self, earlier: Optimizers) -> None:
         self._known = {
-            key: Known(old.optimizer, old.built, old.record)
+            key: Known(old.optimizer, old.built, old.record, keys=old.keys, leaves=old.leaves)
             for key, old in earlier._known.items()
             if old.optimizer() is not None
         }
@@ -71,19 +71,18 @@ class Optimizers(Part):
         known = self.known(optimizer)
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         keys = [self.tensors.made, *map(id, tensors)]
-        if known.record in self.introduced and known.record and keys == known.keys:
-            return known.record, tensors, known.leaves
-        leaves = known.leaves = self.tensors.leaves_of(tensors)
         record = known.record or self._introduce(known, optimizer)
-        if [leaf.record for leaf in leaves] != record.parameters:
-            self._update_ownership(record, optimizer, tensors, leaves)
-            record.built = known.built
-            self.introduced.discard(record)
+        if keys != known.keys:
+            known.leaves = self.tensors.leaves_of(tensors)
+            if [leaf.record for leaf in known.leaves] != record.parameters:
+                self._update_ownership(record, optimizer, tensors, known.leaves)
+                record.built = known.built
+                self.introduced.discard(record)
+            known.keys = [self.tensors.made, *keys[1:]]
         if record not in self.introduced:
             self.introduced.add(record)
             self.recorder.emit(events.Introduced(record))
-        known.keys = [self.tensors.made, *keys[1:]]
-        return record, tensors, leaves
+        return record, tensors, known.leaves
 
     def _introduce(self, known: Known, optimizer: Optimizer) -> events.Optimizer:
         name, spelled = self.recorder.names.of_optimizer(optimizer)
