@@ -34,9 +34,7 @@ pretrained:
 	.envs/pretrained/bin/python -m pytest tests/pretrained
 
 bench: .venv/demo
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/page.py
+	status=0; for name in overhead scale page; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 picture: .venv/demo
 	$(BIN)/python examples/readme_picture.py
