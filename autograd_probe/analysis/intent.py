@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import fnmatch
 import weakref
 from typing import TYPE_CHECKING
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
-from autograd_probe.analysis.wording import present
+from autograd_probe.analysis.wording import is_named, present
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
 
@@ -73,7 +72,7 @@ class Intent:
         return [item for item in self.session.expect[key] if isinstance(item, str) and not self._named(item)]
 
     def _named(self, name: str) -> list[events.Parameter]:
-        session, pattern = self.session, name.replace("[", "[[]")
+        session = self.session
         owned = [
             p
             for optimizer in session.optimizers
@@ -83,9 +82,7 @@ class Intent:
         known = {p: None for module in session.modules for p in module.all_parameters()}
         known.update({p: None for optimizer in session.optimizers for p in optimizer.parameters})
         known.update(dict.fromkeys(session.ledger.held))
-        return owned or [
-            p for p in known if any(fnmatch.fnmatchcase(p.name, each) for each in (pattern, f"{pattern}.*"))
-        ]
+        return owned or [parameter for parameter in known if is_named(parameter.name, name)]
 
     def explain_absence(
         self, finding: Finding, term: events.Term, backward: events.Backward, target: set[events.Parameter]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import fnmatch
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -97,8 +96,7 @@ class Session:
         return [parameter for parameter in parameters if not self._matches(code, parameter.name)]
 
     def _matches(self, code: str, name: str) -> bool:
-        patterns = [pattern.replace("[", "[[]") for ignored, pattern in self.ignore if ignored == code and pattern]
-        return any(fnmatch.fnmatchcase(name, each) for pattern in patterns for each in (pattern, f"{pattern}.*"))
+        return any(ignored == code and pattern and wording.is_named(name, pattern) for ignored, pattern in self.ignore)
 
     def _is_ignored(self, finding: Finding) -> bool:
         if (finding.code, "") in self.ignore:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -97,6 +98,12 @@ def listed(names: Iterable[str], most: int = 3) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """Whether the pattern matches the name, or a module above it. A bracket in it is a subscript."""
+    pattern = pattern.replace("[", "[[]")
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
 def names_of(parameters: Iterable[events.Parameter]) -> list[str]:

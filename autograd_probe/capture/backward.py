@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import gc
-import threading
 import weakref
 from dataclasses import dataclass, field
 from types import FrameType
@@ -41,7 +40,6 @@ class Run:
     inputs: tuple[Any, ...]
     accumulates: bool
     outer: Run | None
-    thread: int = field(default_factory=threading.get_ident)
     graph: Graph | None = None
     plan: Plan | None = None
     mark: Mark | None = None

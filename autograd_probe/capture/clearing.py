@@ -12,7 +12,7 @@ from autograd_probe.capture import internals, sites
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.optimizers import Known
 from autograd_probe.capture.steps import Step
-from autograd_probe.capture.trees import parameters_of
+from autograd_probe.capture.trees import tensors_of
 
 
 class Clearing(Part):
@@ -20,10 +20,7 @@ class Clearing(Part):
     def before_clearing(
         self, subject: Optimizer | nn.Module, frame: FrameType
     ) -> tuple[int | None, list[Tensor]] | None:
-        if isinstance(subject, nn.Module):
-            tensors = [tensor for _, tensor in parameters_of(subject)]
-        else:
-            tensors = [tensor for group in subject.param_groups for tensor in group["params"]]
+        tensors = tensors_of(subject)
         self.recorder.backward.collect(tensors)
         for known in (
             [self.recorder.optimizers.known(subject)]

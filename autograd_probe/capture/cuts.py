@@ -75,7 +75,7 @@ class Cuts(Part):
         attached = Trace()
         combine(attached, [source for source in call.traces if source.has_history])
         if attached.fed and not (call.kind.name == "detach" and call.stack.line.file.endswith("checkpoint.py")):
-            trace.cuts = merged_cuts((self._taint(call, attached, outputs, kind),), trace.cuts)
+            trace.cuts = merged_cuts((self._taint(call, attached, kind),), trace.cuts)
         for source in call.traces:
             if source.gradients:
                 trace.gradients = merged_gradients(trace.gradients, source.gradients)
@@ -87,7 +87,7 @@ class Cuts(Part):
             trace.gradients = None
         return trace
 
-    def _taint(self, call: Call, attached: Trace, outputs: list[Tensor], kind: str) -> Taint:
+    def _taint(self, call: Call, attached: Trace, kind: str) -> Taint:
         name = call.kind.name
         if not kind and not torch.is_grad_enabled():
             kind, stack = self.thread.grad_off[-1] if self.thread.grad_off else ("grad-mode", None)

@@ -70,7 +70,7 @@ class Distributed(Part):
         model = self.introduce(record)
         model.settle()
         model.is_running = True
-        model.buffers, model.serial = list(map(internals.safe_version_of, _buffers(module))), next_serial()
+        model.buffers, model.serial = internals.versions_of(_buffers(module)), next_serial()
 
     def leave(
         self, module: Any, record: events.Module, stack: Stack, result: object, error: BaseException | None

@@ -334,10 +334,6 @@ def is_opaque(module: nn.Module) -> bool:
     return bool(compiled) or isinstance(module, torch.jit.ScriptModule)
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    return bool(vars(module).get("_backward_hooks") or vars(module).get("_backward_pre_hooks"))
-
-
 def is_step_region(region: object, frame: FrameType) -> bool:
     return str(getattr(region, "name", "")).startswith("Optimizer.step#") and frame.f_code.co_name == "wrapper"
 

@@ -15,7 +15,6 @@ from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.fuses import DEEP, SPAN, add_fuse
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import (
-    HANDLER_CODE,
     base_of,
     grad_fn_of,
     next_sequence_number,
@@ -69,8 +68,7 @@ class Operations(Part):
         """How to make the call, and what `finish` needs; None if the call is not recorded."""
         recorder = self.recorder
         try:
-            if frame.f_code is HANDLER_CODE:
-                frame = sites.caller_of(frame)
+            frame = sites.caller_of(frame)
             stack = sites.stack_at(frame, self.thread.base)
             through = sites.trampoline(frame, stack.line)
             if kwargs:

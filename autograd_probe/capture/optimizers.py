@@ -13,6 +13,7 @@ from autograd_probe import events
 from autograd_probe.capture import sites
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.records import Leaf, next_serial
+from autograd_probe.capture.trees import tensors_of
 
 
 @dataclass(eq=False)
@@ -69,7 +70,7 @@ class Optimizers(Part):
 
     def describe(self, optimizer: Optimizer) -> tuple[events.Optimizer, list[Tensor], list[Leaf]]:
         known = self.known(optimizer)
-        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        tensors = tensors_of(optimizer)
         keys = [self.tensors.made, *map(id, tensors)]
         record = known.record or self._introduce(known, optimizer)
         if keys != known.keys:

@@ -14,7 +14,7 @@ from autograd_probe.capture import internals
 from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.capture.records import OP, Op
-from autograd_probe.capture.trees import parameters_of
+from autograd_probe.capture.trees import tensors_of
 from autograd_probe.source.lines import Stack
 
 
@@ -49,14 +49,6 @@ def target_items(target: object, label: str) -> list[object]:
             raise ValueError(f"{label}: {what} has no parameters to train")
     tensors = [item for item in items if isinstance(item, Tensor)]
     return [*(item for item in items if not isinstance(item, Tensor)), *([tensors] if tensors else [])]
-
-
-def tensors_of(subject: object) -> list[Tensor]:
-    if isinstance(subject, nn.Module):
-        return [tensor for _, tensor in parameters_of(subject)]
-    if isinstance(subject, Optimizer):
-        return [tensor for group in subject.param_groups for tensor in group["params"]]
-    return [subject] if isinstance(subject, Tensor) and subject.is_leaf else []
 
 
 def records_of(recorder: Recorder, subjects: list[Any], *, naming: bool) -> list[events.Parameter]:

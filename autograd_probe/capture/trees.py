@@ -30,6 +30,14 @@ def parameters_of(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(path + key, tensor) for path, member in found for key, tensor in internals.own_parameters(member)]
 
 
+def tensors_of(subject: object) -> list[Tensor]:
+    if isinstance(subject, nn.Module):
+        return [tensor for _, tensor in parameters_of(subject)]
+    if isinstance(subject, Optimizer):
+        return [tensor for group in subject.param_groups for tensor in group["params"]]
+    return [subject] if isinstance(subject, Tensor) and subject.is_leaf else []
+
+
 def members_of(module: nn.Module) -> list[tuple[str, nn.Module, bool]]:
     """Its children, then the modules that it keeps in plain lists and dicts."""
     members = [(f".{key}", child, True) for key, child in internals.own_children(module)]
