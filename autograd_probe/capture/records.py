@@ -138,6 +138,7 @@ class Kept(NamedTuple):
     extent: tuple[int, int] | None
     address: int
     fingerprint: object = None
+    place: object = None  # its offset, shape and strides, which tell apart tensors that have no extent
     inside: bool = False  # it was made in the checkpoint that saved it
 
 

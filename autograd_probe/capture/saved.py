@@ -39,7 +39,7 @@ class Saved(Part):
             return None
         contents = fingerprint(stored, tensor) if with_contents else None
         version, address = internals.safe_version_of(tensor), internals.address_of(tensor)
-        return Kept(stored, version, shape_of(tensor), extent_of(tensor), address, contents)
+        return Kept(stored, version, shape_of(tensor), extent_of(tensor), address, contents, _place(tensor))
 
     # Someone else's hooks
 
@@ -218,6 +218,10 @@ def saved_by(node: internals.Node) -> Iterator[tuple[str, Tensor]]:
                 continue
 
 
+def _place(tensor: Tensor) -> object:
+    return None if tensor.is_nested else (tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
 def _later_write(kept: Kept, serial: int) -> Write | None:
     for write in kept.storage.writes or ():
         if (
@@ -235,7 +239,12 @@ def _change(op: Op, tensor: Tensor, stored: Stored) -> tuple[bool, Write | None]
     extent, address = extent_of(tensor), internals.address_of(tensor)
     later = [w for w in stored.writes or () if w.serial > op.serial and not w.tracked and w.address in (None, address)]
     for kept in op.kept:
-        if kept.storage is stored and kept.fingerprint is not None and kept.extent == extent and extent is not None:
+        if (
+            kept.storage is stored
+            and kept.fingerprint is not None
+            and kept.extent == extent
+            and (extent or kept.place == _place(tensor))
+        ):
             return fingerprint(stored, tensor) not in (None, kept.fingerprint), next(iter(later), None)
     later = [write for write in later if write.address or _overlaps(write, extent, stored)]
     if not later:

@@ -144,6 +144,17 @@ def test_deep_lets_numpy_change_what_was_not_saved():
     assert alarms(p.report) == []
 
 
+@pytest.mark.parametrize(("column", "codes"), [(0, ["untracked-write"]), (1, [])])
+def test_deep_follows_a_saved_column_of_a_numpy_buffer(column, codes):
+    buffer = torch.zeros(4, 2).numpy()
+    weight = nn.Parameter(torch.ones(4))
+    with probe(log=None, deep=True) as p:
+        loss = (torch.from_numpy(buffer)[:, 0] * weight).sum()
+        buffer[:, column] = 5
+        loss.backward()
+    assert alarms(p.report) == codes
+
+
 TRAINING = """
 model, spare = nn.Linear(2, 1), nn.Linear(2, 1)
 optimizer = torch.optim.SGD([*model.parameters(), *spare.parameters()])
