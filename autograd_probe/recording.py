@@ -12,6 +12,7 @@ import autograd_probe
 from autograd_probe import events
 from autograd_probe.analysis.session import Session
 from autograd_probe.capture import patches, sites, subjects
+from autograd_probe.capture.guard import in_bulk
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.output import Output, launched_rank
 from autograd_probe.render.text import finding_text
@@ -40,7 +41,7 @@ class Recording:
 
     def recorder(self) -> Recorder:
         if not self._is_open:
-            self._recorder = patches.current() or self._recorder or Recorder.for_block(sys._getframe())
+            self._recorder = patches.current() or self._recorder or Recorder.for_block(sys._getframe(), self)
         assert self._recorder is not None
         return self._recorder
 
@@ -97,6 +98,7 @@ class Recording:
             self.output.save(self.report())
         return findings
 
+    @in_bulk
     def report(self) -> Report:
         if self.cached is not None:
             return self.cached

@@ -7,6 +7,8 @@ divided by the plain time of the same round. Entering and leaving the block are 
 import argparse
 import contextlib
 import io
+import itertools
+import math
 import statistics
 import sys
 import time
@@ -18,7 +20,9 @@ import workloads
 from autograd_probe import probe
 
 LOG = io.StringIO()
-ANOMALY_ROUNDS = 2  # it is slow, and only there for comparison
+FEWEST_ROUNDS = 21
+PRECISION = 0.01  # rounds go on until the median's bounds are this close
+ANOMALY_ROUNDS = 5  # it is slow, and only there for comparison
 
 
 def in_block(make_block):
@@ -93,45 +97,55 @@ ROWS = {
 }
 
 
-def ratios(step, steps, variants, rounds, label):
-    times = {name: [] for name in variants}
-    for number in range(rounds + 1):
-        print(f"\r{label}: round {number} of {rounds}", end="", file=sys.stderr, flush=True)
+def median_and_bounds(values):
+    """The bounds hold the true median with a probability of 95%, whatever the noise is like."""
+    ordered = sorted(values)
+    margin = max(int(len(ordered) / 2 - math.sqrt(len(ordered))), 0)
+    return statistics.median(ordered), ordered[margin], ordered[-1 - margin]
+
+
+def ratios(step, steps, variants, seconds, label):
+    """The plain step's time, and each variant's ratios to it."""
+    for run in variants.values():  # to warm up
+        run(step, steps)
+    plain, found = [], {name: [] for name in variants if name != "plain"}
+    deadline = time.monotonic() + seconds
+    for number in itertools.count(1):
         turns = [name for name in variants if name not in ANOMALY or number <= ANOMALY_ROUNDS]
-        for name in turns[:: -1 if number % 2 else 1]:
-            times[name].append(variants[name](step, steps))
-    print("\r\033[K", end="", file=sys.stderr)
-    plain = times.pop("plain")[1:]  # the first round warms up
-    found = {name: [a / b for a, b in zip(each[1:], plain, strict=False)] for name, each in times.items()}
-    return statistics.median(plain) / steps, found
+        times = {name: variants[name](step, steps) for name in turns[:: -1 if number % 2 else 1]}
+        plain.append(times.pop("plain"))
+        for name, taken in times.items():
+            found[name].append(taken / plain[-1])
+        middle, low, high = median_and_bounds(found["probe"])
+        print(f"\r{label}: round {number}, {low:.3f}–{high:.3f}\033[K", end="", file=sys.stderr, flush=True)
+        if number >= FEWEST_ROUNDS and (high - low < PRECISION * middle or time.monotonic() > deadline):
+            print("\r\033[K", end="", file=sys.stderr)
+            return statistics.median(plain) / steps, found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help="parts of the names of the rows to run")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=180, help="the time after which a row stops")
     parser.add_argument("--no-anomaly", action="store_true", help="leave out detect_anomaly")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Anomaly Detection")
     torch.set_num_threads(1)
-    print(
-        f"{'workload':27} {'plain':>9} {'probe':>6} {'quartiles':>11} "
-        f"{'limit':>6} {'anomaly':>8} {'with check_nan':>15}"
-    )
+    print(f"{'workload':27} {'plain':>9} {'probe':>7} {'95% bounds':>12} rounds  limit  anomaly  with check_nan")
     missed = False
     for name, (make, steps, baseline, probed, limit, others) in ROWS.items():
         if options.rows and not any(part in name for part in options.rows):
             continue
         torch.manual_seed(0)
         variants = {"plain": baseline, "probe": probed, **({} if options.no_anomaly else others)}
-        seconds, found = ratios(make(), steps, variants, options.rounds, name)
-        low, middle, high = statistics.quantiles(found.pop("probe"), n=4)
-        rest = "".join(
-            f"{statistics.median(each):{width}.2f}×" for each, width in zip(found.values(), (8, 15), strict=False)
-        )
-        missed |= middle > limit
-        line = f"{name:27} {seconds * 1e3:6.1f} ms {middle:5.2f}× {low:6.2f}–{high:.2f} {limit:5.2f}×{rest}"
+        seconds, found = ratios(make(), steps, variants, options.seconds, name)
+        own = found.pop("probe")
+        middle, low, high = median_and_bounds(own)
+        line = f"{name:27} {seconds * 1e3:6.1f} ms {middle:6.3f}× {low:6.3f}–{high:.3f} {len(own):6} {limit:5.2f}×"
+        for each, width in zip(found.values(), (8, 15), strict=False):
+            line += f"{statistics.median(each):{width}.2f}×"
         print(line + ("  over the limit" if middle > limit else ""), flush=True)
+        missed |= middle > limit
     return int(missed)
 
 

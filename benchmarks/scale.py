@@ -7,6 +7,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 
@@ -14,6 +15,9 @@ import torch
 import workloads
 
 from autograd_probe import probe
+
+ROUNDS = 5
+MOST_GROWTH = 12  # for ten times the size
 
 
 def kilobytes(field):
@@ -50,21 +54,31 @@ def in_fresh_process(function, *args):
         return pool.apply(function, args)
 
 
-def added_seconds(make, size):
-    """For a block of two steps and its report: the least of three tries, less the plain time."""
-
-    def seconds(probed):
-        step = make(size)
-        step()
-        gc.collect()
-        start = time.process_time()
-        with probe(log=None) if probed else contextlib.nullcontext() as p:
+def seconds(make, size, probed):
+    """For a block of two steps and its report."""
+    step = make(size)
+    step()
+    gc.collect()
+    start = time.process_time()
+    with probe(log=None) if probed else contextlib.nullcontext() as p:
+        for _ in range(2):
             step()
-            step()
-        assert not probed or p.report.losses
-        return time.process_time() - start
+    assert not probed or p.report.losses
+    return time.process_time() - start
 
-    return min(seconds(True) for _ in range(3)) - min(seconds(False) for _ in range(3))
+
+def growth(name, make, size):
+    """The sizes and variants take turns, and each gets the median of its times."""
+    variants = [(each, probed) for each in (size, 10 * size) for probed in (False, True)]
+    rounds = [[seconds(make, *variant) for variant in variants] for _ in range(ROUNDS)]
+    small, small_probed, large, large_probed = map(statistics.median, zip(*rounds, strict=True))
+    added_small, added_large = small_probed - small, large_probed - large
+    print(
+        f"{size:,} {name} add {added_small:.2f} s and {10 * size:,} add {added_large:.2f} s: "
+        f"{added_large / added_small:.1f}× (limit {MOST_GROWTH}); the plain steps grow {large / small:.1f}×",
+        flush=True,
+    )
+    return added_large / added_small
 
 
 def main():
@@ -78,10 +92,9 @@ def main():
         name = "checkpointed transformer" if checkpointed else "transformer"
         print(f"peak of a {name} step {plain:.1f} MB, probed {probed:.1f} MB: {probed / plain - 1:+.1%} (limit 2%)")
         missed |= probed > 1.02 * plain
-    sizes = {"nodes": (workloads.deep_graph, 10_000), "parameters": (workloads.many_parameters, 1_000)}
-    for name, (make, size) in (sizes | {"terms": (workloads.many_terms, 100)}).items():
-        small, large = added_seconds(make, size), added_seconds(make, 10 * size)
-        print(f"{size:,} {name} add {small:.3f} s, {10 * size:,} add {large:.3f} s: {large / small:.1f}×", flush=True)
+    missed |= growth("nodes", workloads.deep_graph, 10_000) > MOST_GROWTH
+    missed |= growth("parameters", workloads.many_parameters, 1_000) > MOST_GROWTH
+    missed |= growth("terms", workloads.many_terms, 100) > MOST_GROWTH
     return int(missed)
 
 

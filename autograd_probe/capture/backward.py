@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import gc
 import weakref
 from dataclasses import dataclass, field
 from types import FrameType
@@ -18,7 +17,7 @@ from autograd_probe.capture.deposits import Arrivals, Deposits, grad_of
 from autograd_probe.capture.flow import Plan, Planner
 from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.graph import Graph, behind_passing
-from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.guard import Part, guarded, in_bulk
 from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.origins import Watch
 from autograd_probe.capture.records import OP, Leaf, Mark, Op, Region, Taint, Trace, combine, next_serial
@@ -85,17 +84,12 @@ class Backward(Part):
     @guarded
     def prepare(self, run: Run) -> None:
         if self.recorder.recording:
-            # The walk makes an object for each node. Left to count them, the collector would scan the whole heap.
-            collects = gc.isenabled()
-            try:
-                gc.disable()
-                if self.read_graph(run):
-                    self._prepare(run)
-            finally:
-                if collects:
-                    gc.enable()
+            self._prepare(run)
 
+    @in_bulk
     def _prepare(self, run: Run) -> None:
+        if not self.read_graph(run):
+            return
         recorder = self.recorder
         assert run.graph and run.plan and run.mark
         graph, plan, event = run.graph, run.plan, run.mark.event

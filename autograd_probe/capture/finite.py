@@ -49,9 +49,9 @@ def are_plainly_finite(tensors: Sequence[Tensor]) -> bool:
     try:
         with internals.undispatched():
             small = max(map(Tensor.numel, tensors)) <= SMALL
-            return math.isfinite(
-                sum(each.sum().item() for each in ([internals.flattened(tensors)] if small else tensors))
-            )
+            # Backward wrote the last ones last, so they may still be in the cache.
+            parts = [internals.flattened(tensors)] if small else reversed(tensors)
+            return math.isfinite(sum(part.sum().item() for part in parts))
     except (RuntimeError, TypeError):  # sparse, complex, or on several devices
         return False
 

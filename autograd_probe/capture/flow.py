@@ -6,17 +6,17 @@ Training repeats itself, so a plan is made once for each form of graph.
 from __future__ import annotations
 
 import collections
-import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from autograd_probe import events
-from autograd_probe.capture import stations
 from autograd_probe.capture.functions import Role
 from autograd_probe.capture.graph import Graph
-from autograd_probe.capture.records import Leaf, Op, Taint, Trace, combine, indices
+from autograd_probe.capture.masks import Key, indices, joined, union
+from autograd_probe.capture.records import Leaf, Op, Taint, Trace, combine
+from autograd_probe.capture.stations import Stations
 from autograd_probe.capture.term_names import Finest, Namer
 from autograd_probe.capture.terms import MOST_PIECES, Piece, Splitter
 from autograd_probe.source.lines import Stack
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from autograd_probe.capture.origins import Checks
     from autograd_probe.capture.recorder import Recorder
 
+ShareKey = tuple[str, Key, Taint | None]  # a state, the terms, and the cut
 _SLICES = frozenset({"Select", "Slice", "Index", "Narrow"})
 
 
@@ -52,7 +53,9 @@ class Plan:
 class Planner:
     def __init__(self, recorder: Recorder, graph: Graph, leaves: list[Leaf], targets: list[int] | None) -> None:
         self.recorder, self.graph, self.leaves, self.targets = recorder, graph, leaves, targets
-        self.shares: dict[tuple[str, int, Taint | None], list[events.Parameter]] = collections.defaultdict(list)
+        self.shares: dict[ShareKey, list[events.Parameter]] = collections.defaultdict(list)
+        self.arriving: list[tuple[ShareKey, ...]] = []  # for each variable
+        self.reached: list[int] = []  # for each term, the leaves to which it has a path
         self._frozen_users: dict[int, list[Op]] | None = None
 
     def for_loss(self, call: Stack, accumulates: bool) -> Plan:
@@ -74,7 +77,7 @@ class Planner:
         plan.flow.weights = self._only_weights(namer.finest)
         if splitter.cut_short:
             plan.flow.limits.append(f"a loss was split into its first {MOST_PIECES:,} pieces only")
-        return self._finish(plan, seeds, namer.finest)
+        return self._finish(plan, namer.finest)
 
     def for_nested(self, outer: Plan, node: int | None, accumulates: bool) -> Plan:
         """A reentrant checkpoint's backward carries the terms that arrive at its node."""
@@ -84,8 +87,9 @@ class Planner:
         for number, op in enumerate(self.graph.ops):
             for leaf in op.leaves if op and op.frozen else ():
                 if leaf.record and op and op.frozen & leaf.fed:
-                    self.shares["through", plan.masks[number], None].append(leaf.record)
-        return self._finish(plan, [[] for _ in seeds], [])
+                    self.shares["through", Key(plan.masks[number]), None].append(leaf.record)
+        plan.seeds = [[] for _ in seeds]  # the terms begin in the outer graph
+        return self._finish(plan, [])
 
     def _plan(self, flow: events.Flow, finest: list[events.Term], seeds: list[list[int]], accumulates: bool) -> Plan:
         graph = self.graph
@@ -99,25 +103,24 @@ class Planner:
         ]
         zero = sum(1 << bit for bit, term in enumerate(finest) if term.zero)
         everything = (1 << len(finest)) - 1
-        self.arriving: list[list[tuple[str, int, None]]] = []
-        self.reached = [0] * len(finest)  # for each term, the leaves to which it has a path
-        leaves_by_mask: dict[int, int] = collections.defaultdict(int)
+        self.reached = [0] * len(finest)
+        leaves_by_mask: dict[Key, int] = collections.defaultdict(int)
         for number, leaf in zip(graph.accumulators, self.leaves, strict=True):
             mask = masks[number] or everything
-            leaves_by_mask[mask] |= leaf.fed
+            leaves_by_mask[Key(mask)] |= leaf.fed
             if wanted is not None and number not in wanted:
                 states = [("excluded", mask if accumulates else 0)]
             else:
                 unsure = doubtful[number] & ~zero
                 states = [("reached", mask & ~zero & ~unsure), ("maybe-zero", unsure), ("weight-0", mask & zero)]
-            keys = [(state, terms, None) for state, terms in states if terms and leaf.record]
-            self.arriving.append([key for key in keys if key[0] != "excluded"])
+            keys = [(state, Key(terms), None) for state, terms in states if terms and leaf.record]
+            self.arriving.append(tuple(key for key in keys if key[0] != "excluded"))
             for key in keys:
                 assert leaf.record
                 self.shares[key].append(leaf.record)
         for mask, leaves in leaves_by_mask.items():
             for bit in indices(mask):
-                self.reached[bit] |= leaves
+                self.reached[bit] = joined(self.reached[bit], leaves)
         return Plan(flow, finest, masks, runs, [], seeds=seeds)
 
     def _spread(self, seeds: list[list[int]]) -> tuple[list[int], list[int]]:
@@ -129,10 +132,10 @@ class Planner:
                 sure[number] = any_way[number] = any_way[number] | 1 << bit
         for number in graph.order:
             for child in graph.children[number]:
-                any_way[child] |= any_way[number]
+                any_way[child] = joined(any_way[child], any_way[number])
                 if not self._slices_stack(number, child):
-                    sure[child] |= sure[number]
-        return any_way, [some & ~certain for some, certain in zip(any_way, sure, strict=True)]
+                    sure[child] = joined(sure[child], sure[number])
+        return any_way, [0 if some is certain else some & ~certain for some, certain in zip(any_way, sure, strict=True)]
 
     def _slices_stack(self, number: int, child: int) -> bool:
         graph = self.graph
@@ -148,18 +151,18 @@ class Planner:
         value, names = Trace(), self.recorder.names
         combine(value, [trace for piece in finest.pieces if (trace := piece.dead or self._top_op(piece))])
         names.name_all_in(value.fed)
-        taken = self.reached[bit]
+        taken, own = self.reached[bit], Key(1 << bit)
         passed = 0
         if value.frozen & ~taken:
             users = self._using_frozen(plan).get(bit, ())
-            passed = _union(leaf.fed for op in users for leaf in op.leaves if op.frozen & leaf.fed) & ~taken
-            self.shares["through", 1 << bit, None] += names.parameters_in(passed)
+            passed = union(leaf.fed for op in users for leaf in op.leaves if op.frozen & leaf.fed) & ~taken
+            self.shares["through", own, None] += names.parameters_in(passed)
         taken |= passed
         for taint in sorted(value.cuts, key=lambda taint: taint.kind == "discrete"):
             if taint.kind != "copy" and (behind := taint.fed & ~taken):
-                self.shares["cut", 1 << bit, taint] += names.parameters_in(behind)
+                self.shares["cut", own, taint] += names.parameters_in(behind)
                 taken |= behind
-        self.shares["frozen", 1 << bit, None] += names.parameters_in(value.frozen & ~taken)
+        self.shares["frozen", own, None] += names.parameters_in(value.frozen & ~taken)
         if all(piece.dead for piece in finest.pieces) and (cuts := [t for t in value.cuts if t.kind != "copy"]):
             term = finest.term
             term.cut = self.recorder.cuts.described(cuts[0])
@@ -200,7 +203,7 @@ class Planner:
         pairs = zip(graph.accumulators, self.leaves, strict=True)
         return [leaf.record for number, leaf in pairs if number not in elsewhere and leaf.record]
 
-    def _finish(self, plan: Plan, seeds: list[list[int]], finest: list[Finest]) -> Plan:
+    def _finish(self, plan: Plan, finest: list[Finest]) -> Plan:
         graph, flow, cuts = self.graph, plan.flow, self.recorder.cuts
         made = {
             key: events.Share(key[0], plan.terms_in(key[1]), records, key[2] and cuts.described(key[2]))
@@ -208,9 +211,10 @@ class Planner:
             if records
         }
         flow.shares = list(made.values())
-        plan.groups = [[made[key] for key in keys] for keys in self.arriving]
+        groups = {keys: [made[key] for key in keys] for keys in dict.fromkeys(self.arriving)}
+        plan.groups = [groups[keys] for keys in self.arriving]
         dead = [(bit, piece.dead) for bit, each in enumerate(finest) for piece in each.pieces if piece.dead]
-        flow.links = stations.links(self.recorder, graph, self.leaves, plan, seeds, dead)
+        flow.links = Stations(graph, self.leaves, plan).links(dead, cuts.described)
         running = [op for number in plan.runs if (op := graph.ops[number])]
         running.sort(key=operator.attrgetter("serial"), reverse=True)
         flow.models = list({op.module.root: None for op in running if op.module and op.leaves})
@@ -271,7 +275,3 @@ def _is_straight_through(siblings: list[Finest]) -> bool:
     pieces = [piece for sibling in siblings for piece in sibling.pieces]
     live = {op.stack for piece in pieces for op in piece.chain}
     return any(not live.isdisjoint(taint.related) for piece in pieces if piece.dead for taint in piece.dead.cuts)
-
-
-def _union(masks: Iterable[int]) -> int:
-    return functools.reduce(operator.or_, masks, 0)

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from autograd_probe.capture import internals
+
 MOST_FUNCTIONS = 10_000
 
 
@@ -126,7 +128,7 @@ _CRITERIA = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
 class Kinds(dict[Any, Kind | None]):
-    """None for a function that only reads a tensor's description."""
+    """None for a function that reads nothing but a tensor's description."""
 
     def __missing__(self, function: Any) -> Kind | None:
         kind = _kind_of(function)
@@ -143,7 +145,7 @@ def _kind_of(function: Any) -> Kind | None:
             return Kind(attribute, access=access)
         special = attribute in ("grad", "_grad", "data") or (attribute, access) == ("requires_grad", "set")
         return Kind(attribute.lstrip("_"), Role.SPECIAL, access) if special else None
-    if name in _QUIET:
+    if name in _QUIET or name.startswith(internals.PROFILER_FUNCTIONS):
         return None
     if name in _NUMBERS:
         return Kind(name, Role.ESCAPE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor
@@ -55,14 +56,10 @@ class Graph:
         add_fuses(nodes, edges, self.accumulators)
 
     @functools.cached_property
-    def children(self) -> list[list[int]]:
-        found: list[list[int]] = [[]]
-        for child in self.edges:
-            if child < 0:
-                found.append([])
-            else:
-                found[-1].append(child)
-        return found[:-1]
+    def children(self) -> list[tuple[int, ...]]:
+        """In tuples, which the garbage collector stops tracking."""
+        ends = [position for position, child in enumerate(self.edges) if child < 0]
+        return [tuple(self.edges[before + 1 : end]) for before, end in itertools.pairwise([-1, *ends])]
 
     @functools.cached_property
     def order(self) -> list[int]:
@@ -123,7 +120,12 @@ class Graph:
 
     def name_of(self, number: int) -> str:
         """Such as Exp for ExpBackward0."""
-        return type(self.nodes[number]).__name__.partition("Backward")[0].rpartition(":")[2]
+        return _short_name(type(self.nodes[number]).__name__)
+
+
+@functools.lru_cache(maxsize=2048)
+def _short_name(name: str) -> str:
+    return name.partition("Backward")[0].rpartition(":")[2]
 
 
 def behind_passing(node: Node, slot: int) -> Node:

@@ -1,8 +1,9 @@
-"""The wrapper around each way from the user's program into the probe."""
+"""The parts of the recorder, and the wrappers that keep their work from disturbing the program."""
 
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -44,3 +45,18 @@ def guarded(method: Callable[Concatenate[AnyPart, P], R]) -> Callable[Concatenat
 
     internals.hide_from_compiler(run.__code__, callees_too=True)
     return functools.wraps(method)(run)
+
+
+def in_bulk(function: Callable[P, R]) -> Callable[P, R]:
+    """For work that makes an object for each node or parameter, and would have the collector scan the whole heap."""
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            if collects:
+                gc.enable()
+
+    return functools.wraps(function)(run)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -210,11 +210,12 @@ def checkpoint_call(variables: dict[str, Any]) -> tuple[tuple[Any, ...], bool]:
 
 # Function modes
 
-_mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", "see operations", _always(0))
+mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", "see operations", _always(0))
 _pop_mode: Callable[[], Any] = _find("_C._pop_torch_function_stack", "see operations")
 _push_mode: Callable[[Any], None] = _find("_C._push_on_torch_function_stack", "see operations", _always(None))
 _mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at", "see operations")
 HANDLER_CODE = torch.overrides.handle_torch_function.__code__
+PROFILER_FUNCTIONS = "_record_function"  # how their names start
 
 
 def allow_for_detour(kwargs: dict[str, Any]) -> None:
@@ -224,7 +225,7 @@ def allow_for_detour(kwargs: dict[str, Any]) -> None:
 
 
 def mode_depth(mode: TorchFunctionMode) -> int | None:
-    for depth in range(_mode_count()):
+    for depth in range(mode_count()):
         if _mode_at(depth) is mode:
             return depth
     return None
@@ -232,12 +233,12 @@ def mode_depth(mode: TorchFunctionMode) -> int | None:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take this thread's stack of modes apart down to `mode`, and say where that was."""
-    if _mode_count() == 1 and _mode_at(0) is mode:
+    if mode_count() == 1 and _mode_at(0) is mode:
         _pop_mode()
         return 0
     depth = mode_depth(mode)
     if depth is not None:
-        above = [_pop_mode() for _ in range(_mode_count() - depth)]
+        above = [_pop_mode() for _ in range(mode_count() - depth)]
         for other in above[-2::-1]:
             _push_mode(other)
     return depth
@@ -245,7 +246,7 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 
 def insert_mode(mode: TorchFunctionMode, depth: int | None = None) -> bool:
     """At `depth` or on top; never below the mode of `torch.set_default_device`, which insists on the bottom."""
-    count = _mode_count()
+    count = mode_count()
     if not count:
         _push_mode(mode)
         return True
@@ -272,11 +273,13 @@ transform_level: Callable[[], int | None] = _find(
     "_C._functorch.maybe_current_level", "step aside for torch.func", _always(None)
 )
 tracing_state: Callable[[], object] = _find("_C._get_tracing_state", "step aside for torch.jit.trace", _always(None))
-# On torch 2.8, `is_compiling()` is false while the backend traces.
-compile_context: Callable[[], object] = _find(
-    "_guards.CompileContext.try_get", "tell when torch compiles", _always(None)
-)
+_compiler_state = _find("_guards._TLS", "tell when torch compiles", SimpleNamespace())
 _frames = _find("_C._dynamo.eval_frame", "keep torch.compile out of its own code")
+
+
+def compile_context() -> object:
+    """On torch 2.8, `is_compiling()` is false while the backend traces. `try_get()` would raise inside, at a cost."""
+    return _compiler_state.__dict__.get("compile_context")
 
 
 def hide_from_compiler(code: CodeType, *, callees_too: bool) -> None:
@@ -338,4 +341,5 @@ def is_step_region(region: object, frame: FrameType) -> bool:
     return str(getattr(region, "name", "")).startswith("Optimizer.step#") and frame.f_code.co_name == "wrapper"
 
 
-hide_from_compiler(own_apply.__code__, callees_too=True)
+for _function in (own_apply, compile_context):
+    hide_from_compiler(_function.__code__, callees_too=True)

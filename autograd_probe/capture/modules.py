@@ -17,7 +17,7 @@ from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.names import Known
-from autograd_probe.capture.records import OP, next_serial
+from autograd_probe.capture.records import OP, Op, next_serial
 from autograd_probe.capture.tensors import tensors_within
 from autograd_probe.capture.trees import parameters_of
 from autograd_probe.source.lines import Origin, Stack
@@ -32,32 +32,42 @@ Entered = tuple[Stack | None, nn.Module | None, events.Module | None, "Call | No
 class Modules(Part):
     any_passing = False
 
-    def enter(self, module: nn.Module, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
-        thread = self.thread
+    def enter(self, module: nn.Module, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | Op:
+        recorder, thread = self.recorder, self.thread
         base, running, record = thread.base, thread.running, thread.module
+        call = depth = None
         try:
             stack = sites.stack_at(frame, base)
-            known = self.recorder.names.modules.get(id(module))
+            known = recorder.names.modules.get(id(module))
             if known is not None and known.module() is not module:
                 known = None
             if known is None or record is None:
                 with internals.unobserved():
                     known = self._enter_outermost(module, known, stack)
-            call = depth = None
+            if known is None:
+                pass
+            elif (kind := known.kind) is not None:
+                arguments = internals.arguments_of_layer(module, args[0]) if len(args) == 1 and not kwargs else None
+                # The mode is off already inside a step, or a torch function that has been seen.
+                if arguments and not _is_traced() and (depth := internals.remove_mode(recorder.mode)) is not None:
+                    if op := recorder.layers.start_usual(kind, stack, known.record, arguments):
+                        return op
+                    call = recorder.layers.start(kind, stack, frame, arguments)
+            elif known.is_opaque or (known.has_fast_path and not module.training):
+                with internals.unobserved():
+                    call, depth = self._enter_unseen(module, known, stack, frame, (args, kwargs))
+            elif known.is_ddp:
+                recorder.distributed.enter(module, known.record)
             if known is not None:
                 thread.running, thread.module = module, known.record
-                if known.kind is not None:
-                    if len(args) == 1 and not kwargs and (arguments := internals.arguments_of_layer(module, args[0])):
-                        call, depth = self._enter_layer(known.kind, stack, frame, arguments)
-                elif known.is_opaque or (known.has_fast_path and not module.training):
-                    with internals.unobserved():
-                        call, depth = self._enter_unseen(module, known, stack, frame, (args, kwargs))
-                elif known.is_ddp:
-                    self.recorder.distributed.enter(module, known.record)
             thread.base = stack
             return base, running, record, call, depth, known
-        except Exception as error:
-            self.recorder.fault(error)
+        except BaseException as error:
+            if depth is not None:
+                internals.insert_mode(recorder.mode, depth)
+            if not isinstance(error, Exception):
+                raise
+            recorder.fault(error)
             return base, running, record, None, None, None
 
     def _enter_outermost(self, module: nn.Module, known: Known | None, stack: Stack) -> Known | None:
@@ -88,22 +98,16 @@ class Modules(Part):
             call = self.recorder.operations.start(Kind(known.record.type), stack, frame, tuple(inputs), {})
         return call, internals.remove_mode(self.recorder.mode)
 
-    def _enter_layer(
-        self, kind: Kind, stack: Stack, frame: FrameType, arguments: tuple[object, ...]
-    ) -> tuple[Call | None, int | None]:
-        if internals.transform_level() is not None or internals.tracing_state() or internals.compile_context():
-            return None, None
-        depth = internals.remove_mode(self.recorder.mode)
-        if depth is None:  # inside a step, or a torch function that has been seen already
-            return None, None
-        try:
-            with internals.unobserved():
-                return self.recorder.operations.start(kind, stack, frame, arguments, {}), depth
-        except BaseException:
-            internals.insert_mode(self.recorder.mode, depth)
-            raise
-
-    def leave(self, entered: Entered, result: object, error: BaseException | None) -> None:
+    def leave(self, entered: Entered | Op, result: Any, error: BaseException | None) -> None:
+        if isinstance(entered, Op):
+            try:
+                if error is None:
+                    self.recorder.layers.finish_usual(entered, result)
+            except Exception as fault:
+                self.recorder.fault(fault)
+            finally:
+                internals.insert_mode(self.recorder.mode)
+            return
         thread = self.thread
         base, running, record, call, depth, known = entered
         try:
@@ -163,6 +167,10 @@ class Modules(Part):
                 for trace in inside:  # a reentrant checkpoint's parameters are not among its arguments
                     op.fed |= trace.fed
                     op.last = trace.last or op.last
+
+
+def _is_traced() -> object:
+    return internals.transform_level() is not None or internals.tracing_state() or internals.compile_context()
 
 
 def call_module(original: Callable[..., Any], active: list[Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from autograd_probe import events
 from autograd_probe.capture import internals, variables
-from autograd_probe.capture.guard import Part
+from autograd_probe.capture.guard import Part, in_bulk
 from autograd_probe.capture.layers import kind_of_layer
 from autograd_probe.capture.records import Leaf
 from autograd_probe.capture.tensors import shape_of
@@ -120,6 +120,7 @@ class Names(Part):
         reference, name = self.chosen.get(id(subject), (None, None))
         return name if reference is not None and reference() is subject else None
 
+    @in_bulk
     def _adopt_root(self, root: Variable, found: list[Variable]) -> None:
         own = {id(v.value): v for v in found if issubclass(type(v.value), nn.Module)}
         self._own_names = {key: v.name for key, v in own.items() if v.rank == variables.ASSIGNED and v.name != "self"}

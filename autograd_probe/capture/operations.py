@@ -14,13 +14,7 @@ from autograd_probe.capture import internals, sites
 from autograd_probe.capture.functions import Kind
 from autograd_probe.capture.fuses import DEEP, SPAN, add_fuse
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.internals import (
-    base_of,
-    grad_fn_of,
-    next_sequence_number,
-    unobserved,
-    versions_of,
-)
+from autograd_probe.capture.internals import Node, base_of, grad_fn_of, next_sequence_number, unobserved, versions_of
 from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
 from autograd_probe.capture.tensors import tensors_in, tensors_nested
 from autograd_probe.source.lines import Origin, Stack
@@ -49,11 +43,6 @@ class Call:
 
 def _directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
-
-
-def _crosses_span(call: Call, last: int) -> bool:
-    starts = [trace.first for trace in call.traces if type(trace) is Op]
-    return min(starts, default=call.first) // SPAN != last // SPAN
 
 
 class Operations(Part):
@@ -158,14 +147,7 @@ class Operations(Part):
                 marks = node.metadata
                 if OP not in marks or (marks[OP].stack is None and internals.sequence_number(node) >= call.first):
                     op = marks[OP] = op or self._new_op(call, tensor, last, serial)
-                    if last - op.oldest > DEEP and _crosses_span(call, last):
-                        add_fuse(node)
-                    base = base_of(tensor)  # stands for its views later
-                    if base is not None and (node := grad_fn_of(base)) is not None:
-                        if internals.sequence_number(node) >= call.first:
-                            node.metadata.setdefault(OP, op)
-                            if last - op.oldest > DEEP:
-                                add_fuse(node)
+                    self.secure(op, tensor, node)
         if op is not None:
             if recorder.deep or self.thread.region or (written and base_of(call.inputs[0]) is not None):
                 recorder.saved.note(op, call, outputs, written)
@@ -176,20 +158,28 @@ class Operations(Part):
         if recorder.deep:
             recorder.nonfinite.follow_forward(call, op, outputs or written)
 
+    def secure(self, op: Op, output: Tensor, node: Node) -> None:
+        """Add a fuse where the graph is deep, and mark the base of a view, which stands for it later."""
+        is_deep = op.last_node - op.oldest > DEEP
+        if is_deep and op.earliest_operand // SPAN != op.last_node // SPAN:
+            add_fuse(node)
+        if (base := base_of(output)) is not None and (node := grad_fn_of(base)) is not None:
+            if internals.sequence_number(node) >= op.first:
+                node.metadata.setdefault(OP, op)
+                if is_deep:
+                    add_fuse(node)
+
     def _new_op(self, call: Call, output: Tensor, last: int, serial: int) -> Op:
         op = Op()
         op.kind = kind = call.kind
-        op.stack = stack = call.stack
-        op.module = module = self.thread.module
+        op.stack = call.stack
+        op.module = self.thread.module
         op.owner = self.tensors.owner
-        op.serial = serial
         op.first = call.first
-        op.last_node = last
-        self.latest = serial
         fed = frozen = 0
         cuts: tuple[Taint, ...] = ()
         leaves: tuple[Leaf, ...] = ()
-        nearest, oldest = None, call.first
+        nearest, oldest, earliest = None, call.first, call.first
         for trace in call.traces:  # `combine`, and more, in one loop
             fed |= trace.fed
             if trace.frozen:
@@ -203,33 +193,37 @@ class Operations(Part):
             if type(trace) is Op:
                 if trace.oldest < oldest:
                     oldest = trace.oldest
+                if trace.first < earliest:
+                    earliest = trace.first
                 continue
             if type(trace) is Leaf:
                 leaf = trace
-            elif leaf is None or trace is not leaf.while_frozen:
+            elif leaf is None or not trace.frozen or trace is not leaf.while_frozen:
                 if trace.gradients:
                     self.recorder.gradients.note_use(trace)
                 continue
             leaves += (leaf,)
-            leaf.pending = True
             if leaf.record is None and not leaf.searched:
                 self.recorder.names.ask_running_module(leaf)
-        op.fed = fed
-        op.last = nearest
-        op.oldest = oldest
-        if frozen or cuts:
-            op.frozen, op.cuts = frozen, cuts
-        if leaves:
-            op.leaves = leaves
-            self.recorder.retention.note_start(op)
-        if output.numel() == 1:
-            op.scalar = True
-            self.recorder.nonfinite.check_value(op, output)
-        op.form = (stack, module, op.scalar, frozen, cuts)
+        op.fed, op.last, op.oldest, op.earliest_operand = fed, nearest, oldest, earliest
+        op.frozen, op.cuts, op.leaves = frozen, cuts, leaves
+        self.complete(op, output, last, serial)
         if kind.is_criterion and call.stack not in self._criteria and not self.thread.backward:
             self._criteria.add(call.stack)
             self.recorder.emit(events.Criterion(events.Operation(call.stack, op.name)))
         return op
+
+    def complete(self, op: Op, output: Tensor, last: int, serial: int) -> None:
+        op.last_node = last
+        op.serial = self.latest = serial
+        if op.leaves:
+            for leaf in op.leaves:
+                leaf.pending = True
+            self.recorder.retention.note_start(op)
+        op.scalar = output.numel() == 1
+        if op.scalar:
+            self.recorder.nonfinite.check_value(op, output)
+        op.form = (op.stack, op.module, op.scalar, op.frozen, op.cuts)
 
     @guarded
     def fail(self, call: Call, error: BaseException) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from autograd_probe import events
 from autograd_probe.capture import sites
-from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.guard import Part, guarded, in_bulk
 from autograd_probe.capture.records import Leaf, next_serial
 from autograd_probe.capture.trees import tensors_of
 
@@ -74,11 +74,7 @@ class Optimizers(Part):
         keys = [self.tensors.made, *map(id, tensors)]
         record = known.record or self._introduce(known, optimizer)
         if keys != known.keys:
-            known.leaves = self.tensors.leaves_of(tensors)
-            if [leaf.record for leaf in known.leaves] != record.parameters:
-                self._update_ownership(record, optimizer, tensors, known.leaves)
-                record.built = known.built
-                self.introduced.discard(record)
+            self._look_again(known, record, optimizer, tensors)
             known.keys = [self.tensors.made, *keys[1:]]
         if record not in self.introduced:
             self.introduced.add(record)
@@ -96,9 +92,13 @@ class Optimizers(Part):
         self._by_name[name] = known
         return known.record
 
-    def _update_ownership(
-        self, record: events.Optimizer, optimizer: Optimizer, tensors: list[Tensor], leaves: list[Leaf]
-    ) -> None:
+    @in_bulk
+    def _look_again(self, known: Known, record: events.Optimizer, optimizer: Optimizer, tensors: list[Tensor]) -> None:
+        known.leaves = self.tensors.leaves_of(tensors)
+        if [leaf.record for leaf in known.leaves] == record.parameters:
+            return
+        record.built = known.built
+        self.introduced.discard(record)
         places = [
             f"{record.name}.param_groups[{number}]['params'][{index}]"
             for number, group in enumerate(optimizer.param_groups)
@@ -107,7 +107,7 @@ class Optimizers(Part):
         for parameter in record.parameters:
             parameter.owners = [owner for owner in parameter.owners if owner is not record]
         record.parameters = self.recorder.names.parameters(tensors, places)
-        for parameter, leaf in zip(record.parameters, leaves, strict=True):
+        for parameter, leaf in zip(record.parameters, known.leaves, strict=True):
             parameter.is_input, parameter.successor = False, leaf.successor.record if leaf.successor else None
             if record not in parameter.owners:
                 parameter.owners.append(record)

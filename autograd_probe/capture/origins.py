@@ -72,10 +72,10 @@ class Checks:
     """What to check in graphs of one form."""
 
     order: list[int]
-    children: list[list[int]]
+    children: list[tuple[int, ...]]
     suspects: dict[int, Origin]  # every node that can be an origin
     hooked: dict[int, tuple[int, ...]] = field(default_factory=dict)  # nodes, and which of their results
-    witnessed: dict[int, list[int]] = field(default_factory=dict)  # layers, and the nodes of their weight and bias
+    witnessed: dict[int, tuple[int, ...]] = field(default_factory=dict)  # layers, and their weight and bias
     exclusive: set[int] = field(default_factory=set)  # those whose parameters nothing else uses
 
 
@@ -107,7 +107,7 @@ def plan_checks(graph: Graph, runs: list[int]) -> Checks:
         is_layer = names[number] in _LAYERS
         own = [leaf_behind[child] for child in graph.children[number] if child in leaf_behind]
         if is_layer and len(own) > 1:
-            checks.witnessed[number] = own
+            checks.witnessed[number] = tuple(own)
             checks.exclusive.update([number] if all(uses[leaf] == 1 for leaf in own) else [])
             continue
         edges = [graph.index.get(node) for node, _ in graph.nodes[number].next_functions]

@@ -22,6 +22,7 @@ from autograd_probe.capture.cuts import Cuts
 from autograd_probe.capture.distributed import Distributed
 from autograd_probe.capture.gradients import Gradients
 from autograd_probe.capture.guard import Part
+from autograd_probe.capture.layers import Layers
 from autograd_probe.capture.measure import Measure
 from autograd_probe.capture.mode import Mode
 from autograd_probe.capture.modules import Modules
@@ -82,9 +83,8 @@ class Recorder:
     tensors: Tensors
     thread: ThreadState
 
-    def __init__(self, earlier: Recorder | None = None) -> None:
-        """`earlier` hands down its names and plans, though nothing of what happened."""
-        self.tensors, self.thread, self.mode = earlier.tensors if earlier else Tensors(), ThreadState(), Mode(self)
+    def __init__(self, tensors: Tensors | None = None) -> None:
+        self.tensors, self.thread, self.mode = tensors or Tensors(), ThreadState(), Mode(self)
         self.sinks: list[Sink] = []
         self.recording = self.counting = self.deep = self.measuring = False
         self.is_sound = True  # no fault or interrupt has left its records half written
@@ -93,7 +93,7 @@ class Recorder:
         self.cuts, self.writes, self.saved = Cuts(self), Writes(self), Saved(self)
         self.names, self.modules, self.optimizers = Names(self), Modules(self), Optimizers(self)
         self.backward, self.gradients, self.nonfinite = Backward(self), Gradients(self), Nonfinite(self)
-        self.steps, self.clearing = Steps(self), Clearing(self)
+        self.steps, self.clearing, self.layers = Steps(self), Clearing(self), Layers(self)
         self.measure, self.retention = Measure(self), Retention(self)
         self.distributed, self.postmortem = Distributed(self), Postmortem(self)
         self._patches = {install: patches.Patches() for install in _INSTALLERS}
@@ -102,23 +102,31 @@ class Recorder:
         for part in list(vars(self).values()):
             if isinstance(part, Part):
                 part.setup()
-        if earlier is not None:
-            self.names.inherit(earlier.names)
-            self.optimizers.inherit(earlier.optimizers)
-            self.backward.inherit(earlier.backward)
-            for record in earlier.distributed.models:
-                self.distributed.introduce(record)
 
     @staticmethod
-    def for_block(frame: FrameType) -> Recorder:
+    def for_block(frame: FrameType, sink: Sink) -> Recorder:
         """A `with probe():` inside a loop need not work out the same names again in each round."""
         stack = sites.stack_at(frame, None)
-        earlier = _latest[0][1] if _latest and _latest[0][0] is stack else None
-        recorder = Recorder(
-            earlier if earlier and not earlier.sinks and earlier.is_sound and earlier.names.are_all_alive() else None
-        )
+        try:
+            heir = _latest[0][1].heir() if _latest and _latest[0][0] is stack else None
+            recorder = heir or Recorder()
+        except Exception as error:
+            recorder = Recorder()
+            recorder.fault(error, sink)
         _latest[:] = [(stack, recorder)]
         return recorder
+
+    def heir(self) -> Recorder | None:
+        """A recorder with this one's names and plans, though nothing of what happened."""
+        if self.sinks or not self.is_sound or not self.names.are_all_alive():
+            return None
+        heir = Recorder(self.tensors)
+        heir.names.inherit(self.names)
+        heir.optimizers.inherit(self.optimizers)
+        heir.backward.inherit(self.backward)
+        for record in self.distributed.models:
+            heir.distributed.introduce(record)
+        return heir
 
     def attach(self, sink: Sink) -> None:
         if not self.sinks:

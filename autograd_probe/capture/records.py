@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from dataclasses import dataclass, field
@@ -81,8 +82,12 @@ class Leaf(Trace):
         self.index, self.key, self.storage, self.is_parameter = index, key, storage, is_parameter
         self.fed = 1 << index
         self.last = self if is_parameter else None
-        self.while_frozen = Trace()
-        self.while_frozen.frozen, self.while_frozen.last = self.fed, self
+
+    @functools.cached_property
+    def while_frozen(self) -> Trace:
+        trace = Trace()
+        trace.frozen, trace.last = self.fed, self
+        return trace
 
 
 class Op(Trace):
@@ -94,7 +99,7 @@ class Op(Trace):
     serial = 0
     owner: object = None  # masks mean something only to the recorder that made them
     first = last_node = 0  # its range of sequence numbers
-    oldest = 0  # the first of these in all that lies below it
+    oldest = earliest_operand = 0  # the first of these in all that lies below it, and just below it
     leaves: tuple[Leaf, ...] = ()  # among its own arguments
     entering: tuple[Taint, ...] = ()  # the cuts of arguments that have no history
     scalar = False
@@ -212,14 +217,3 @@ def combine(into: Trace, traces: list[Trace]) -> None:
         if trace.cuts:
             cuts = merged_cuts(cuts, trace.cuts)
     into.fed, into.frozen, into.cuts, into.last = fed, frozen, cuts, last
-
-
-def indices(mask: int) -> list[int]:
-    if mask.bit_count() == 1:
-        return [mask.bit_length() - 1]
-    digits = bin(mask)[:1:-1]
-    found, at = [], digits.find("1")
-    while at >= 0:
-        found.append(at)
-        at = digits.find("1", at + 1)
-    return found

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.deposits import grad_of
-from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.guard import Part, guarded, in_bulk
 from autograd_probe.capture.records import Leaf, next_serial
 from autograd_probe.source.lines import Stack
 
@@ -107,6 +107,7 @@ class Steps(Part):
         if completed and self.recorder.recording:
             self.announce(step)
 
+    @in_bulk
     def announce(self, step: Step, scale: float | None = None) -> None:
         """Say what the optimizer finds in `.grad`."""
         recorder = self.recorder

@@ -16,7 +16,8 @@ from autograd_probe.capture import internals
 from autograd_probe.capture.fuses import DEEP
 from autograd_probe.capture.graph import Graph
 from autograd_probe.capture.internals import Node, base_of, grad_fn_of
-from autograd_probe.capture.records import OP, Leaf, Op, Stored, Trace, combine, indices
+from autograd_probe.capture.masks import indices
+from autograd_probe.capture.records import OP, Leaf, Op, Stored, Trace, combine
 
 RESTING_BITS = 4096  # a dead leaf's bit is given out again only after this many others have died
 MOST_ALIASES = 64
@@ -32,6 +33,7 @@ class Tensors:
         self._free: collections.deque[int] = collections.deque()
         # A callback written in Python could swallow a KeyboardInterrupt; list.append can't.
         self._dead: list[Stored] = []
+        self._bury = self._dead.append
 
     def find(self, tensor: Tensor) -> Stored | None:
         try:
@@ -50,7 +52,7 @@ class Tensors:
         if stored is None or stored() is not storage:
             while self._dead:
                 self._forget(self._dead.pop())
-            stored = self.storages[id(storage)] = Stored(storage, self._dead.append)
+            stored = self.storages[id(storage)] = Stored(storage, self._bury)
             stored.key = id(storage)
         return stored
 
@@ -134,7 +136,7 @@ class Tensors:
             if op is None or op.owner is not self.owner:
                 return self._adopt(node)
             return op.passed[tensor.output_nr] if op.passed else op
-        if isinstance(tensor, Parameter):
+        if type(tensor) is not Tensor and isinstance(tensor, Parameter):  # that check is slow
             return self.leaf(tensor).while_frozen
         return self.without_history(tensor)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.functions import Role, has_plain_form
-from autograd_probe.capture.guard import Part
+from autograd_probe.capture.guard import Part, in_bulk
 from autograd_probe.capture.records import Leaf, Stored, Write, next_serial
 from autograd_probe.capture.tensors import extent_of, shape_of
 from autograd_probe.source.lines import Stack
@@ -96,6 +96,7 @@ class Writes(Part):
         if len(stored.writes) > MOST_WRITES:
             stored.dropped = stored.writes.pop(0).serial
 
+    @in_bulk
     def log_step(
         self, leaves: list[Leaf], before: list[int], after: list[int], stack: Stack, optimizer: events.Optimizer
     ) -> None:
