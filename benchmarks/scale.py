@@ -7,7 +7,6 @@ import contextlib
 import gc
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 
@@ -55,30 +54,35 @@ def in_fresh_process(function, *args):
 
 
 def seconds(make, size, probed):
-    """For a block of two steps and its report."""
-    step = make(size)
+    """For a block of two steps and its report: all of the time, and that outside full garbage collections."""
+    step, marks = make(size), []
     step()
     gc.collect()
+    gc.callbacks.append(lambda _, details: marks.append(time.process_time()) if details["generation"] == 2 else None)
     start = time.process_time()
     with probe(log=None) if probed else contextlib.nullcontext() as p:
         for _ in range(2):
             step()
     assert not probed or p.report.losses
-    return time.process_time() - start
+    taken = time.process_time() - start
+    gc.callbacks.pop()
+    return taken, taken - (sum(marks[1::2]) - sum(marks[::2]))
 
 
 def growth(name, make, size):
-    """The sizes and variants take turns, and each gets the median of its times."""
+    """A full collection scans all of torch's objects too, and only the larger size is large enough to start one."""
     variants = [(each, probed) for each in (size, 10 * size) for probed in (False, True)]
     rounds = [[seconds(make, *variant) for variant in variants] for _ in range(ROUNDS)]
-    small, small_probed, large, large_probed = map(statistics.median, zip(*rounds, strict=True))
-    added_small, added_large = small_probed - small, large_probed - large
+    plain_small, small, plain_large, large = torch.tensor(rounds).median(dim=0).values
+    added_small, added_large = small - plain_small, large - plain_large
+    in_all, outside_collections = (added_large / added_small).tolist()
     print(
-        f"{size:,} {name} add {added_small:.2f} s and {10 * size:,} add {added_large:.2f} s: "
-        f"{added_large / added_small:.1f}× (limit {MOST_GROWTH}); the plain steps grow {large / small:.1f}×",
+        f"{size:,} {name} add {added_small[0]:.2f} s and {10 * size:,} add {added_large[0]:.2f} s: {in_all:.1f}×, or "
+        f"{outside_collections:.1f}× without full collections (limit {MOST_GROWTH}); "
+        f"the plain steps grow {plain_large[0] / plain_small[0]:.1f}×",
         flush=True,
     )
-    return added_large / added_small
+    return outside_collections
 
 
 def main():

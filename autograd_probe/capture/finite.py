@@ -49,8 +49,7 @@ def are_plainly_finite(tensors: Sequence[Tensor]) -> bool:
     try:
         with internals.undispatched():
             small = max(map(Tensor.numel, tensors)) <= SMALL
-            # Backward wrote the last ones last, so they may still be in the cache.
-            parts = [internals.flattened(tensors)] if small else reversed(tensors)
+            parts = [internals.flattened(tensors)] if small else tensors
             return math.isfinite(sum(part.sum().item() for part in parts))
     except (RuntimeError, TypeError):  # sparse, complex, or on several devices
         return False
