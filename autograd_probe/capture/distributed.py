@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from autograd_probe import events
 from autograd_probe.capture import internals
+from autograd_probe.capture.forward.writes import spoiler
 from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.naming.trees import family, parameters_of
 from autograd_probe.capture.records import Op, next_serial
 from autograd_probe.capture.tensors import tensors_within
-from autograd_probe.capture.trees import family, parameters_of
-from autograd_probe.capture.writes import spoiler
 from autograd_probe.source.lines import Origin, Stack
 from autograd_probe.source.syntax import expression_at
 
 if TYPE_CHECKING:
-    from autograd_probe.capture.backward import Run
+    from autograd_probe.capture.backward.runs import Run
 
 Caller = tuple[Stack, events.Operation | None]  # a backward, and the checkpoint if it is that one's
 

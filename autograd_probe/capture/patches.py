@@ -17,7 +17,8 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from autograd_probe.capture import internals, modules, sites
+from autograd_probe.capture import internals, sites
+from autograd_probe.capture.forward import modules
 
 if TYPE_CHECKING:
     from autograd_probe.capture.recorder import Recorder

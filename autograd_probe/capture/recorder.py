@@ -14,29 +14,29 @@ from torch import nn
 
 from autograd_probe import events
 from autograd_probe.capture import internals, patches, sites
-from autograd_probe.capture.arithmetic import Arithmetic
-from autograd_probe.capture.attributes import Attributes
-from autograd_probe.capture.backward import Backward, Run
-from autograd_probe.capture.clearing import Clearing
-from autograd_probe.capture.cuts import Cuts
+from autograd_probe.capture.backward.measure import Measure
+from autograd_probe.capture.backward.postmortem import Postmortem
+from autograd_probe.capture.backward.retention import Retention
+from autograd_probe.capture.backward.runs import Backward, Run
 from autograd_probe.capture.distributed import Distributed
-from autograd_probe.capture.gradients import Gradients
+from autograd_probe.capture.forward.arithmetic import Arithmetic
+from autograd_probe.capture.forward.attributes import Attributes
+from autograd_probe.capture.forward.cuts import Cuts
+from autograd_probe.capture.forward.layers import Layers
+from autograd_probe.capture.forward.mode import Mode
+from autograd_probe.capture.forward.modules import Modules
+from autograd_probe.capture.forward.operations import Operations
+from autograd_probe.capture.forward.saved import Saved
+from autograd_probe.capture.forward.writes import Writes
 from autograd_probe.capture.guard import Part
-from autograd_probe.capture.layers import Layers
-from autograd_probe.capture.measure import Measure
-from autograd_probe.capture.mode import Mode
-from autograd_probe.capture.modules import Modules
-from autograd_probe.capture.names import Names
-from autograd_probe.capture.nonfinite import Nonfinite
-from autograd_probe.capture.operations import Operations
-from autograd_probe.capture.optimizers import Optimizers
-from autograd_probe.capture.postmortem import Postmortem
+from autograd_probe.capture.naming.names import Names
+from autograd_probe.capture.nan.nonfinite import Nonfinite
 from autograd_probe.capture.records import Kept, Region
-from autograd_probe.capture.retention import Retention
-from autograd_probe.capture.saved import Saved
-from autograd_probe.capture.steps import Step, Steps
 from autograd_probe.capture.tensors import Tensors
-from autograd_probe.capture.writes import Writes
+from autograd_probe.capture.updates.clearing import Clearing
+from autograd_probe.capture.updates.gradients import Gradients
+from autograd_probe.capture.updates.optimizers import Optimizers
+from autograd_probe.capture.updates.steps import Step, Steps
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autograd_probe import events
-from autograd_probe.capture.functions import OTHER
+from autograd_probe.capture.forward.functions import OTHER
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.internals import grad_fn_of
+from autograd_probe.capture.naming.trees import tensors_of
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.capture.records import OP, Op
-from autograd_probe.capture.trees import tensors_of
 from autograd_probe.source.lines import Stack
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autograd_probe.capture import internals
-from autograd_probe.capture.fuses import DEEP
-from autograd_probe.capture.graph import Graph
+from autograd_probe.capture.backward.fuses import DEEP
+from autograd_probe.capture.backward.graph import Graph
 from autograd_probe.capture.internals import Node, base_of, grad_fn_of
 from autograd_probe.capture.masks import indices
 from autograd_probe.capture.records import OP, Leaf, Op, Stored, Trace, combine

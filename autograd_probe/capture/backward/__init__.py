@@ -1,0 +1,1 @@
+"""Each backward: its graph, its deposits, and why it failed."""

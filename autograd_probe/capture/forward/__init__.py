@@ -1,0 +1,1 @@
+"""What the forward does: its operations, modules, writes and cuts."""

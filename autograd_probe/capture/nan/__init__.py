@@ -1,0 +1,1 @@
+"""NaN and infinity in losses and gradients, and where they began."""

@@ -1,0 +1,1 @@
+"""What happens to gradients after the backward: optimizers, steps, clears and updates by hand."""

@@ -1,0 +1,78 @@
+"""`zero_grad()`, of an optimizer or a module."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autograd_probe import events
+from autograd_probe.capture import internals, sites
+from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.naming.trees import tensors_of
+from autograd_probe.capture.updates.optimizers import Known
+from autograd_probe.capture.updates.steps import Step
+
+
+class Clearing(Part):
+    @guarded
+    def before_clearing(
+        self, subject: Optimizer | nn.Module, frame: FrameType
+    ) -> tuple[int | None, list[Tensor]] | None:
+        tensors = tensors_of(subject)
+        self.recorder.backward.collect(tensors)
+        for known in (
+            [self.recorder.optimizers.known(subject)]
+            if isinstance(subject, Optimizer)
+            else self.recorder.optimizers.all_known()
+        ):
+            self._notice_hidden_step(known, frame)
+        return internals.remove_mode(self.recorder.mode), tensors
+
+    @guarded
+    def after_clearing(
+        self, subject: Optimizer | nn.Module, before: tuple[int | None, list[Tensor]], frame: FrameType, done: bool
+    ) -> None:
+        recorder, (depth, tensors) = self.recorder, before
+        if depth is not None:
+            internals.insert_mode(recorder.mode, depth)
+        if not done:
+            return
+        by: events.Module | events.Optimizer | None
+        if isinstance(subject, nn.Module):
+            module = recorder.names.module(subject)
+            by, leaves = module.record if module else None, self.tensors.leaves_of(tensors)
+        else:
+            by, tensors, leaves = self.recorder.optimizers.describe(subject)
+        gradients = recorder.gradients
+        held = [leaf.record for leaf in leaves if leaf.record in gradients.holding and leaf.record]
+        if gradients.any_fetched:
+            gradients.release(leaf for leaf, t in zip(leaves, tensors, strict=True) if leaf.gradient and t.grad is None)
+        if self.thread.steps and not self.thread.steps[-1].in_closure:
+            recorder.emit(events.Read(held, gradients.reading))
+        gradients.clear(held, sites.stack_at(frame, self.thread.base), by)
+
+    def interrupt(self) -> None:
+        for known in self.recorder.optimizers.all_known():
+            known.version = None
+
+    def _notice_hidden_step(self, known: Known, frame: FrameType) -> None:
+        """A compiled step runs no hooks. It shows as a new version of a parameter that no write accounts for."""
+        optimizer = known.optimizer()
+        watched = optimizer.param_groups[0]["params"][-1:] if optimizer is not None and optimizer.param_groups else []
+        for tensor in watched:
+            before, version = known.version, internals.safe_version_of(tensor)
+            known.version = version
+            if before is None or before == version or self.thread.steps:
+                return
+            leaf = self.tensors.leaf(tensor)
+            writes = leaf.storage.writes if leaf.storage else None
+            if writes and writes[-1].after == version:
+                return
+            gradients = self.recorder.gradients
+            if optimizer is not None and leaf.record in gradients.holding and leaf.record not in gradients.stepped:
+                self.recorder.emit(events.Limit("a step in compiled code is shown at the zero_grad() that follows it"))
+                known.steps += 1
+                self.recorder.steps.announce(Step(optimizer, sites.stack_at(frame, self.thread.base), False))
+                self.recorder.after_step(id(optimizer))
