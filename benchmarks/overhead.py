@@ -7,7 +7,6 @@ divided by the plain time of the same round. Entering and leaving the block are 
 import argparse
 import contextlib
 import io
-import itertools
 import math
 import statistics
 import sys
@@ -104,23 +103,27 @@ def median_and_bounds(values):
     return statistics.median(ordered), ordered[margin], ordered[-1 - margin]
 
 
+def is_precise(values):
+    middle, low, high = median_and_bounds(values)
+    return high - low < PRECISION * middle
+
+
 def ratios(step, steps, variants, seconds, label):
     """The plain step's time, and each variant's ratios to it."""
     for run in variants.values():  # to warm up
         run(step, steps)
     plain, found = [], {name: [] for name in variants if name != "plain"}
     deadline = time.monotonic() + seconds
-    for number in itertools.count(1):
-        turns = [name for name in variants if name not in ANOMALY or number <= ANOMALY_ROUNDS]
-        times = {name: variants[name](step, steps) for name in turns[:: -1 if number % 2 else 1]}
+    while len(plain) < FEWEST_ROUNDS or (not is_precise(found["probe"]) and time.monotonic() < deadline):
+        turns = [name for name in variants if name not in ANOMALY or len(plain) < ANOMALY_ROUNDS]
+        times = {name: variants[name](step, steps) for name in turns[:: -1 if len(plain) % 2 else 1]}
         plain.append(times.pop("plain"))
         for name, taken in times.items():
             found[name].append(taken / plain[-1])
-        middle, low, high = median_and_bounds(found["probe"])
-        print(f"\r{label}: round {number}, {low:.3f}–{high:.3f}\033[K", end="", file=sys.stderr, flush=True)
-        if number >= FEWEST_ROUNDS and (high - low < PRECISION * middle or time.monotonic() > deadline):
-            print("\r\033[K", end="", file=sys.stderr)
-            return statistics.median(plain) / steps, found
+        _, low, high = median_and_bounds(found["probe"])
+        print(f"\r{label}: round {len(plain)}, {low:.3f}–{high:.3f}\033[K", end="", file=sys.stderr, flush=True)
+    print("\r\033[K", end="", file=sys.stderr)
+    return statistics.median(plain) / steps, found
 
 
 def main():

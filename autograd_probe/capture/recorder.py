@@ -30,7 +30,8 @@ from autograd_probe.capture.forward.saved import Saved
 from autograd_probe.capture.forward.writes import Writes
 from autograd_probe.capture.guard import Part
 from autograd_probe.capture.naming.names import Names
-from autograd_probe.capture.nan.nonfinite import Nonfinite
+from autograd_probe.capture.nan.gradients import NonfiniteGradients
+from autograd_probe.capture.nan.losses import NonfiniteLosses
 from autograd_probe.capture.records import Kept, Region
 from autograd_probe.capture.tensors import Tensors
 from autograd_probe.capture.updates.clearing import Clearing
@@ -78,6 +79,11 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         self.unclaimed: list[tuple[Kept, str]] = []  # saved under hooks by the operation in progress
 
+    @property
+    def path(self) -> str:
+        """The running module's name."""
+        return self.module.name if self.module else ""
+
 
 class Recorder:
     tensors: Tensors
@@ -89,13 +95,18 @@ class Recorder:
         self.recording = self.counting = self.deep = self.measuring = False
         self.is_sound = True  # no fault or interrupt has left its records half written
         self.home = threading.get_ident()
-        self.operations, self.attributes, self.arithmetic = Operations(self), Attributes(self), Arithmetic(self)
+        self.names, self.distributed = Names(self), Distributed(self)
+        # The forward
+        self.operations, self.modules, self.layers = Operations(self), Modules(self), Layers(self)
+        self.attributes, self.arithmetic = Attributes(self), Arithmetic(self)
         self.cuts, self.writes, self.saved = Cuts(self), Writes(self), Saved(self)
-        self.names, self.modules, self.optimizers = Names(self), Modules(self), Optimizers(self)
-        self.backward, self.gradients, self.nonfinite = Backward(self), Gradients(self), Nonfinite(self)
-        self.steps, self.clearing, self.layers = Steps(self), Clearing(self), Layers(self)
+        # The backward
+        self.backward, self.postmortem = Backward(self), Postmortem(self)
         self.measure, self.retention = Measure(self), Retention(self)
-        self.distributed, self.postmortem = Distributed(self), Postmortem(self)
+        self.nan_losses, self.nan_gradients = NonfiniteLosses(self), NonfiniteGradients(self)
+        # The update
+        self.optimizers, self.steps = Optimizers(self), Steps(self)
+        self.gradients, self.clearing = Gradients(self), Clearing(self)
         self._patches = {install: patches.Patches() for install in _INSTALLERS}
         self._lock = threading.RLock()
         self._stepped: set[int] = set()  # the optimizers that have stepped in this iteration
@@ -142,7 +153,7 @@ class Recorder:
         self.is_sound &= not is_interrupted
         try:
             if self.recording and self.sinks == [sink]:
-                self.nonfinite.finish()
+                self.nan_losses.end_block()
                 self.gradients.interrupt(in_the_middle=False)
         finally:
             self.sinks = [other for other in self.sinks if other is not sink]
@@ -223,7 +234,7 @@ class Recorder:
                 self.tell_step(None, True)
 
     def _end_iteration(self) -> None:
-        self.nonfinite.forget()
+        self.nan_gradients.end_iteration()
         self.retention.end_iteration()
 
     def _follow_sinks(self) -> None:

@@ -121,6 +121,11 @@ class Op(Trace):
     def name(self) -> str:
         return self.kind.name
 
+    @property
+    def is_scaling(self) -> bool:
+        """Whether a gradient scaler made it."""
+        return self.stack is not None and self.stack.passes("grad_scaler.py")
+
     def described(self) -> events.Operation | None:
         module = self.module.name if self.module else ""
         return events.Operation(self.stack, self.name, module, self.serial) if self.stack else None

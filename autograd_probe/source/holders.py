@@ -58,6 +58,11 @@ def holders_of(stack: Stack, slot: int | None = None, unpacked: bool = False) ->
     return tuple(found)
 
 
+def ranked_holders(stack: Stack, *, unpacked: bool = False) -> list[Holder]:
+    """The best name first."""
+    return sorted(holders_of(stack, None, unpacked), key=lambda holder: holder.rank)
+
+
 def _function_name(stack: Stack, depth: int) -> str | None:
     name = stack.levels[depth].function
     if name in ("forward", "__call__", "<lambda>"):

@@ -72,3 +72,13 @@ def test_a_nonfinite_loss_is_read_at_the_step():
     with probe(log=None) as p:
         training(lambda model, x: model(x)[:0].mean())
     assert alarms(p.report) == ["nonfinite-loss"]
+
+
+def test_the_origin_of_a_nan_in_an_earlier_micro_batch():
+    def accumulating(model, x):
+        (0 * model(x)).sqrt().sum().backward()
+        return squared(model, x)
+
+    with probe(log=None) as p:
+        training(accumulating)
+    assert "backward of sqrt" in p.report.findings[0].message

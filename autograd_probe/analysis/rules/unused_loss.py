@@ -7,7 +7,7 @@ from autograd_probe import events
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.wording import counted, operation_site, present
 from autograd_probe.report import Finding
-from autograd_probe.source.holders import holders_of
+from autograd_probe.source.holders import ranked_holders
 from autograd_probe.source.lines import Stack
 
 
@@ -33,7 +33,7 @@ class UnusedLoss(Rule):
             return
         for stack, operation in self._made.items():
             if stack not in self._reached:
-                holders = sorted(holders_of(stack), key=lambda holder: holder.rank)
+                holders = ranked_holders(stack)
                 name = holders[0].name if holders else f"the result of {operation.name}"
                 yield self.finding(
                     "note",

@@ -20,35 +20,13 @@ if TYPE_CHECKING:
     from autograd_probe.capture.recorder import Recorder
 
 _SPOILED = re.compile(r"\[\S+ \[([\d, ]*)\]\].*? is at version (\d+); expected version (\d+)", re.S)
-_VIEWS = frozenset(
-    [
-        "T",
-        "Transpose",
-        "Permute",
-        "View",
-        "Expand",
-        "Squeeze",
-        "Unsqueeze",
-        "Select",
-        "Slice",
-        "Alias",
-        "ReshapeAlias",
-        "Split",
-    ]
-)
+_VIEWS = frozenset("T Transpose Permute View Expand Squeeze Unsqueeze Select Slice Alias ReshapeAlias Split".split())
 # Which argument a slot holds
 _POSITIONS = {
-    "self": 0,
-    "input": 0,
-    "other": 1,
-    "weight": 1,
-    "mat2": 1,
-    "vec": 1,
-    "tensor": 1,
-    "exponent": 1,
-    "bias": 2,
+    **dict.fromkeys(("self", "input"), 0),
+    **dict.fromkeys(("other", "weight", "mat2", "vec", "tensor", "exponent", "tensor1", "weight0"), 1),
+    **dict.fromkeys(("bias", "tensor2", "weight1"), 2),
 }
-_POSITIONS |= {"tensor1": 1, "tensor2": 2, "weight0": 1, "weight1": 2}
 _POSITIONS_AFTER_BIAS = {"mat1": 1, "mat2": 2, "mat": 1, "vec": 2, "batch1": 1, "batch2": 2}
 
 

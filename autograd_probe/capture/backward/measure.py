@@ -207,7 +207,7 @@ def _scaler_factor(run: Run, root: int) -> float:
     number = root
     for _ in range(4):
         op, children = run.graph.ops[number], run.graph.children[number]
-        if op is not None and op.stack is not None and op.stack.passes("grad_scaler.py"):
+        if op is not None and op.is_scaling:
             return float(internals.unpack(run.graph.nodes[number], "other")[0])
         if len(children) != 1:
             break

@@ -18,7 +18,7 @@ from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.naming import variables
 from autograd_probe.capture.records import OP, Op, Region, Taint, Trace, combine
 from autograd_probe.capture.tensors import shape_of
-from autograd_probe.source.holders import holders_of
+from autograd_probe.source.holders import ranked_holders
 from autograd_probe.source.lines import Origin, Stack
 from autograd_probe.source.rewrites import mentions
 
@@ -54,7 +54,7 @@ class Postmortem(Part):
     def explain_operation(self, call: Call, error: RuntimeError) -> None:
         if "Inference tensors cannot be saved for backward" not in str(error) or self.recorder.has_explained(error):
             return
-        module = self.thread.module.name if self.thread.module else ""
+        module = self.thread.path
         failure = events.InferenceTensor(
             call.stack, events.Operation(call.stack, call.kind.name, module), "", (), None, None
         )
@@ -103,7 +103,7 @@ class Postmortem(Part):
         leaf = self.tensors.known_leaf(tensor)
         if leaf is not None and leaf.record is not None and leaf.record.module is not None:
             return leaf.record.name
-        held = sorted(holders_of(trace.stack), key=lambda holder: holder.rank) if trace and trace.stack else []
+        held = ranked_holders(trace.stack) if trace and trace.stack else []
         names = variables.names_of(tensor) or [holder.name for holder in held]
         return next(iter([name for name in names if call.user and mentions(call.user, name)] or names), "")
 

@@ -107,7 +107,7 @@ class Backward(Part):
         recorder.emit(event)
         recorder.saved.check(run)
         recorder.measure.measure(run)
-        recorder.nonfinite.watch(run)
+        recorder.nan_gradients.watch(run)
         recorder.distributed.note_backward(run)
         mark = run.mark
         ran = graph.distinct if not run.inputs else [op for number in plan.runs if (op := graph.ops[number])]
@@ -196,7 +196,7 @@ class Backward(Part):
     def collect(self, tensors: list[Tensor]) -> None:
         """A hook is about to use these parameters' gradients, in the middle of a backward."""
         for run in self.active:
-            self.recorder.nonfinite.note_change()  # the backward is not over, so nothing has been checked
+            self.recorder.nan_gradients.note_change()  # the backward is not over, so nothing has been checked
             if run.deposits is not None:
                 self._announce(run, run.deposits.of(tensors))
 
@@ -221,7 +221,7 @@ class Backward(Part):
             if run.deposits is not None and run.graph is not None:
                 grads = list(map(grad_of, run.graph.variables))
                 self._announce(run, run.deposits.remaining(grads, completed=error is None))
-                self.recorder.nonfinite.check_deposits(run, grads)
+                self.recorder.nan_gradients.check_deposits(run, grads)
             for event in run.deferred if error is None else ():
                 self.recorder.emit(event)
             if error is None and run.mark and not run.accumulates:

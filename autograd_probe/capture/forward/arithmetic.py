@@ -63,7 +63,7 @@ class Arithmetic(Part):
                 if isinstance(trace, Op):
                     unlabelled |= trace.label is None and trace.stack is not call.stack
                     if not trace.scalar:
-                        self.recorder.nonfinite.check_value(trace, summand)
+                        self.recorder.nan_losses.check_value(trace, summand)
                 elif trace is None:
                     trace = self._through_python(call, position)
             elif isinstance(summand, float) and summand:

@@ -53,34 +53,10 @@ class Kind:
 
 
 _READING = frozenset(
-    [
-        "linear",
-        "conv1d",
-        "conv2d",
-        "matmul",
-        "relu",
-        "gelu",
-        "silu",
-        "tanh",
-        "sigmoid",
-        "softmax",
-        "dropout",
-        "layer_norm",
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "sum",
-        "mean",
-        "cat",
-        "stack",
-        "view",
-        "reshape",
-        "transpose",
-        "__getitem__",
-        "gru_cell",
-        "lstm_cell",
-    ]
+    """
+    linear conv1d conv2d matmul relu gelu silu tanh sigmoid softmax dropout layer_norm add sub mul div sum mean cat
+    stack view reshape transpose __getitem__ gru_cell lstm_cell
+    """.split()
 )
 OTHER = Kind("")
 
@@ -100,28 +76,10 @@ _ROLES = {
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
 _NUMBERS = frozenset({"__float__", "__int__", "__complex__"})
 _QUIET = frozenset(
-    [
-        "size",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "stride",
-        "storage_offset",
-        "element_size",
-        "data_ptr",
-        "untyped_storage",
-        "get_device",
-        "is_contiguous",
-        "is_floating_point",
-        "is_complex",
-        "is_inference",
-        "__len__",
-        "__hash__",
-        "__dir__",
-        "__repr__",
-        "__format__",
-    ]
+    """
+    size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage get_device
+    is_contiguous is_floating_point is_complex is_inference __len__ __hash__ __dir__ __repr__ __format__
+    """.split()
 )
 _COMPUTED_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _CRITERIA = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")

@@ -156,7 +156,7 @@ class Operations(Part):
         if op is None or plain:
             recorder.cuts.note(call, outputs, written, serial)
         if recorder.deep:
-            recorder.nonfinite.follow_forward(call, op, outputs or written)
+            recorder.nan_losses.follow_forward(call, op, outputs or written)
 
     def secure(self, op: Op, output: Tensor, node: Node) -> None:
         """Add a fuse where the graph is deep, and mark the base of a view, which stands for it later."""
@@ -222,7 +222,7 @@ class Operations(Part):
             self.recorder.retention.note_start(op)
         op.scalar = output.numel() == 1
         if op.scalar:
-            self.recorder.nonfinite.check_value(op, output)
+            self.recorder.nan_losses.check_value(op, output)
         op.form = (op.stack, op.module, op.scalar, op.frozen, op.cuts)
 
     @guarded

@@ -49,7 +49,7 @@ class Saved(Part):
         """The pack hook to use in place of theirs."""
         thread, pack = self.thread, hooks.pack_hook
         kinds = {internals.CHECKPOINT_HOOKS: "checkpoint", internals.RECOMPUTATION_HOOKS: "recomputation"}
-        stack, module = sites.stack_at(frame, thread.base), thread.module.name if thread.module else ""
+        stack, module = sites.stack_at(frame, thread.base), thread.path
         region = Region(kinds.get(type(hooks), "hooks"), stack, module, next_serial(), thread.region)
         if region.kind == "checkpoint":
             while frame.f_code.co_name == "__enter__" and frame.f_back:
@@ -132,7 +132,7 @@ class Saved(Part):
     def _claim(self, region: Region, call: Call, serial: int) -> tuple[Kept, ...]:
         saves, self.thread.unclaimed = self.thread.unclaimed, []
         if region.kind != "hooks":
-            module = self.thread.module.name if self.thread.module else ""
+            module = self.thread.path
             operation = events.Operation(call.stack, call.kind.name, module, serial)
             region.saves += [(operation, kept, dtype) for kept, dtype in saves]
         return tuple(kept for kept, _ in saves if not kept.inside)

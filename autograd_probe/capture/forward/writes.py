@@ -76,7 +76,7 @@ class Writes(Part):
     def new(self, stack: Stack, operation: str, serial: int, before: int, after: int) -> Write:
         thread = self.thread
         write = Write(stack, operation, serial, before, after)
-        write.module = thread.module.name if thread.module else ""
+        write.module = thread.path
         write.in_backward = thread.backward is not None
         if threading.get_ident() != self.recorder.home and not write.in_backward:
             write.thread = re.sub(r"Thread-\d+ \((.*)\)", r"\1", threading.current_thread().name)

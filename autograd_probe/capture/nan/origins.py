@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from autograd_probe import events
 from autograd_probe.capture.backward.graph import Graph
 from autograd_probe.capture.nan import finite
@@ -14,57 +12,17 @@ from autograd_probe.capture.nan.finite import Check
 
 # These only move, drop or add up gradient.
 _ROUTING = frozenset(
-    [
-        "Add",
-        "Sub",
-        "Rsub",
-        "Neg",
-        "Sum",
-        "Mean",
-        "T",
-        "Transpose",
-        "Permute",
-        "View",
-        "UnsafeView",
-        "Reshape",
-        "ReshapeAlias",
-        "Squeeze",
-        "Unsqueeze",
-        "Expand",
-        "Clone",
-        "Alias",
-        "Select",
-        "Slice",
-        "Split",
-        "SplitWithSizes",
-        "UnsafeSplit",
-        "Unbind",
-        "Cat",
-        "Stack",
-        "Index",
-        "IndexSelect",
-        "Gather",
-        "AsStrided",
-        "Repeat",
-        "Flip",
-        "Roll",
-        "Where",
-        "MaskedFill",
-        "Relu",
-        "Threshold",
-        "Hardtanh",
-        "Clamp",
-        "MaxPool2DWithIndices",
-        "AvgPool2D",
-        "AdaptiveAvgPool2D",
-        "ConstantPadNd",
-        "Embedding",
-    ]
+    """
+    Add Sub Rsub Neg Sum Mean T Transpose Permute View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze Expand Clone
+    Alias Select Slice Split SplitWithSizes UnsafeSplit Unbind Cat Stack Index IndexSelect Gather AsStrided Repeat Flip
+    Roll Where MaskedFill Relu Threshold Hardtanh Clamp MaxPool2DWithIndices AvgPool2D AdaptiveAvgPool2D ConstantPadNd
+    Embedding
+    """.split()
 )
 # A NaN that enters one of these shows in the gradients of its parameters, which are checked anyway.
 _LAYERS = frozenset({"Addmm", "Mm", "Convolution", "NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm"})
 
-Origin = tuple[events.Operation | None, str]  # with the name of its backward function
+Suspect = tuple[events.Operation | None, str]  # with the name of its backward function
 
 
 @dataclass(eq=False)
@@ -73,7 +31,7 @@ class Checks:
 
     order: list[int]
     children: list[tuple[int, ...]]
-    suspects: dict[int, Origin]  # every node that can be an origin
+    suspects: dict[int, Suspect]  # every node that can be an origin
     hooked: dict[int, tuple[int, ...]] = field(default_factory=dict)  # nodes, and which of their results
     witnessed: dict[int, tuple[int, ...]] = field(default_factory=dict)  # layers, and their weight and bias
     exclusive: set[int] = field(default_factory=set)  # those whose parameters nothing else uses
@@ -85,8 +43,8 @@ class Watch:
 
     checks: Checks
     results: dict[int, tuple[Check, Check]] = field(default_factory=dict)  # of what came in, and what went out
-    leaves: dict[int, tuple[events.Parameter, Check]] = field(default_factory=dict)  # unless all were finite
-    loss: tuple[Tensor, events.Backward, dict[events.Term, list[Check]], events.Operation | None] | None = None
+    leaves: dict[int, tuple[events.Parameter, Check]] = field(default_factory=dict)  # that it added to, if in doubt
+    seeds: Check = True  # of the gradients that it started from
 
 
 def plan_checks(graph: Graph, runs: list[int]) -> Checks:
@@ -122,9 +80,9 @@ def plan_checks(graph: Graph, runs: list[int]) -> Checks:
     return checks
 
 
-def origin_of(watch: Watch, affected: list[events.Parameter]) -> Origin | None:
+def origin_of(watch: Watch, affected: set[events.Parameter]) -> Suspect | None:
     bad = {number: record for number, (record, result) in watch.leaves.items() if not finite.read(result)}
-    targets = [number for number, record in bad.items() if record in set(affected)]
+    targets = [number for number, record in bad.items() if record in affected]
     # Another use of a layer's weight may be what spoiled it, so a node that was caught in the act comes first.
     for by_elimination in (False, True) if targets else ():
         carried = _follow(watch, set(bad), by_elimination)
@@ -149,8 +107,7 @@ def _follow(watch: Watch, bad: set[int], by_elimination: bool) -> dict[int, int]
             came_finite, went_finite = map(finite.read, watch.results.get(number, (True, True)))
             origin = None if went_finite else number if came_finite else sole(handing) if origin is None else origin
             handing = {number} if checks.suspects[number][1] in _LAYERS else set()
-        elif number in checks.witnessed:
-            spoiled = [leaf in bad for leaf in checks.witnessed[number]]
+        elif spoiled := [leaf in bad for leaf in checks.witnessed.get(number, ()) if leaf in watch.leaves]:
             if not all(spoiled):
                 is_sole_use = number in checks.exclusive
                 origin = (number if is_sole_use else sole({number})) if any(spoiled) else None

@@ -32,7 +32,7 @@ def summand(piece: Piece, spelled: str, bearer: Op | None, call: Stack) -> str:
                 text, is_reduced = f"{bracketed(text)}.{stem}()", op.scalar
             elif stem == "neg":
                 text = f"-{bracketed(text)}"
-            elif op.kind.role is Role.SCALE and not (op.stack and op.stack.passes("grad_scaler.py")):
+            elif op.kind.role is Role.SCALE and not op.is_scaling:
                 text = _weighted(text, op, below, call)
             elif stem == "rsub" or (stem == "mean" and not below.scalar):
                 text = ""

@@ -59,7 +59,7 @@ class Namer:
             return sorted(_dead_holders(piece.dead), key=lambda holder: holder.rank)
         ranked = []
         for position, op in enumerate(piece.chain):
-            if op.stack is None or op.stack.passes("grad_scaler.py"):
+            if op.stack is None or op.is_scaling:
                 continue
             found = list(holders_of(op.stack, op.slot))
             if op.label:
@@ -117,7 +117,7 @@ class Namer:
         term.summand = summand(piece, term.spelled, bearers[0] if bearers else None, self.call)
         term.subtracted = piece.negative
         term.by_function = best is not None and best.kind is Kind.FUNCTION
-        term.scaled = any(op.stack and op.stack.passes("grad_scaler.py") for op in piece.chain)
+        term.scaled = any(op.is_scaling for op in piece.chain)
         self.pieces_of[term] = [piece]
         return term
 
@@ -202,7 +202,7 @@ def _parts(piece: Piece, own: dict[Piece, list[Holder]]) -> list[list[Piece]]:
 def _stack_of(piece: Piece) -> Stack | None:
     if piece.dead is not None:
         return piece.dead.stack
-    made = [op.stack for op in piece.chain if op.stack and not op.stack.passes("grad_scaler.py")]
+    made = [op.stack for op in piece.chain if op.stack and not op.is_scaling]
     # Skip a running sum's first step, `0 + x`, and a framework's division by the number of micro-batches.
     proper = [
         op.stack

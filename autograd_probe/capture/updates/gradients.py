@@ -75,7 +75,8 @@ class Gradients(Part):
     def _forget(self, records: list[events.Parameter]) -> None:
         if records:
             self.stepped.difference_update(records)
-            self.recorder.nonfinite.note_change()
+            self.recorder.nan_gradients.watches.release(records)
+            self.recorder.nan_gradients.note_change()
             self.recorder.emit(events.Forgotten(records))
 
     def clear(
@@ -84,6 +85,7 @@ class Gradients(Part):
         if records or by:
             self.holding.difference_update(records)
             self.stepped.difference_update(records)
+            self.recorder.nan_gradients.watches.release(records)
             for record in records if self._left else ():
                 self._left.pop(record, None)
             self.recorder.emit(events.Cleared(records, stack, by))
@@ -211,7 +213,7 @@ class Gradients(Part):
 
     def _write_gradients(self, call: Call, owners: list[tuple[Leaf, bool]], source: Trace) -> None:
         name, value = call.kind.name, call.args[-1]
-        self.recorder.nonfinite.note_change()
+        self.recorder.nan_gradients.note_change()
         copies = name in _COPYING or assigns_all(call)
         by_zero = isinstance(value, (int, float)) and value == 0 and (name in _BY_ZERO or copies)
         for leaf, whole in owners:
@@ -229,7 +231,7 @@ class Gradients(Part):
             self.clear([leaf.record], stack)
             return
         self.holding.add(leaf.record)
-        self.recorder.nonfinite.note_change()
+        self.recorder.nan_gradients.note_change()
         self._read &= ~leaf.fed
         self.recorder.emit(
             events.Assigned(leaf.record, self._ingredients(trace.gradients if trace else None, leaf), adds)
@@ -240,8 +242,8 @@ class Gradients(Part):
             return
         if source.gradients:
             ingredients = self._ingredients(source.gradients, leaf)
-            self.recorder.nonfinite.note_change()
-            self.recorder.nonfinite.check_gradients([leaf.record], [value], skipped=True)
+            self.recorder.nan_gradients.note_change()
+            self.recorder.nan_gradients.check_gradients([leaf.record], [value], skipped=True)
             self.recorder.emit(events.HandUpdate(leaf.record, ingredients, stack, serial))
             self.updated_by_hand = True
         elif self._overwritten.get(leaf.record) is not True:

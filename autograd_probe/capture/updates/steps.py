@@ -125,7 +125,7 @@ class Steps(Part):
         if scale is None and isinstance(found_inf, Tensor) and found_inf.item():
             scale = recorder.scaler_scale()
         skipped = scale is not None
-        recorder.nonfinite.check_gradients(parameters, grads, skipped)
+        recorder.nan_gradients.check_gradients(parameters, grads, skipped)
         serial = next_serial()
         recorder.emit(events.Step(record, step.stack, serial, parameters, waiting, skipped, scale, step.announced > 0))
         step.announced += 1
