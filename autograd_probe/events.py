@@ -29,6 +29,10 @@ class Module:
     def root(self) -> Module:
         return self.parent.root if self.parent else self
 
+    def lineage(self) -> list[Module]:
+        """Itself, then the modules above it."""
+        return [self, *self.parent.lineage()] if self.parent else [self]
+
     def all_parameters(self) -> list[Parameter]:
         return [*self.parameters, *(p for child in self.children for p in child.all_parameters())]
 
@@ -47,6 +51,10 @@ class Parameter:
     frozen: Change | None = None  # the first time
     unfrozen: Change | None = None
     successor: Parameter | None = None  # took its place in the module
+
+    def lineage(self) -> list[Module]:
+        """The modules that hold it, the nearest first."""
+        return self.module.lineage() if self.module else []
 
 
 @dataclass(eq=False, repr=False)
@@ -262,6 +270,7 @@ class HandUpdate:
     ingredients: Ingredients
     stack: Stack
     serial: int
+    skipped = False  # unlike a step, never
 
 
 @dataclass(eq=False)
@@ -307,6 +316,10 @@ class Saved:
     parameter: Parameter | None = None
     name: str = ""  # of a buffer or a variable that holds it
     is_buffer: bool = False
+
+    @property
+    def is_result(self) -> bool:
+        return self.slot.startswith("result")
 
 
 @dataclass(eq=False)

@@ -5,10 +5,8 @@ import os
 from pathlib import Path
 
 from autograd_probe.codec import decode
-from autograd_probe.report import FORMAT, STATES, Report
+from autograd_probe.report import ENDINGS, FORMAT, SEVERITIES, STATES, Report
 
-ENDINGS = (".json", ".html", ".svg", ".png", ".dot", ".md", ".txt")
-SEVERITIES = ("error", "warning", "note")
 LARGEST_FILE = 256 * 2**20
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import os
 import platform
@@ -11,12 +10,13 @@ import sys
 import autograd_probe
 from autograd_probe import events
 from autograd_probe.analysis.session import Session
-from autograd_probe.capture import patches, sites, subjects
+from autograd_probe.capture import sites, subjects, wrappers
 from autograd_probe.capture.guard import in_bulk
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.output import Output, launched_rank
 from autograd_probe.render.text import finding_text
 from autograd_probe.report import Finding, Report, resolve_objects_with
+from autograd_probe.window import Window
 
 LONG_RUN = 100  # iterations after which a probe that is entered for each step gives verdicts about the whole run
 
@@ -30,18 +30,17 @@ class Recording:
             for key, items in expect.items()
         }
         self.session = Session(targets, ignore, self._found)
-        self.output, self.steps = output, steps
+        self.output, self._window = output, Window(steps)
         self.cached: Report | None = None
         self._recorder: Recorder | None = None
-        self._steps_taken: collections.Counter[int] = collections.Counter()
         self._is_open = self._is_reporting = False
-        self._iteration = self._iterations_before = 0
-        self.is_recording = steps is None or 0 in steps
+        self._iterations_before = 0
+        self.is_recording = self._window.is_open
         self._process = os.getpid()
 
     def recorder(self) -> Recorder:
         if not self._is_open:
-            self._recorder = patches.current() or self._recorder or Recorder.for_block(sys._getframe(), self)
+            self._recorder = wrappers.current() or self._recorder or Recorder.for_block(sys._getframe(), self)
         assert self._recorder is not None
         return self._recorder
 
@@ -114,14 +113,7 @@ class Recording:
             "torch": subjects.torch_version(),
             "python": platform.python_version(),
         }
-        if self.steps and not report.iterations and 0 < self._iteration < self.steps.start:
-            report.limits.append(
-                f"the block has had {self._iteration} iterations, and steps= starts at {self.steps.start}"
-            )
-        elif self.steps is not None and not self.may_record:
-            report.limits.append(
-                f"only iterations {self.steps.start} to {self.steps.stop - 1} were recorded, as steps= asks"
-            )
+        report.limits += self._window.limits(report.iterations)
         resolve_objects_with(report, subjects.resolver(self.recorder()))
         self.cached = None if self._is_open else report
         return report
@@ -144,7 +136,7 @@ class Recording:
 
     @property
     def may_record(self) -> bool:
-        return self.steps is None or self.is_recording or self._iteration < self.steps.stop
+        return not self._window.is_over
 
     def receive(self, event: object) -> None:
         if self.output.rank is None and isinstance(event, (events.Introduced, events.Backward)):
@@ -153,22 +145,13 @@ class Recording:
             self.session.receive(event)
 
     def note_step(self, optimizer: int | None, is_done: bool) -> None:
-        """An iteration is over once every optimizer has had its turn, or one is about to have another."""
-        if self.steps is None:
+        if self._window.steps is None:
             return
         self._update_rank()
-        taken = self._steps_taken
-        if optimizer is not None:
-            taken[optimizer] += is_done
-        self._iteration = max(taken.values(), default=self.session.clock.rounds)
-        if self._iteration in self.steps:
-            self.is_recording = True
-        elif self.is_recording:
-            is_last = self._iteration > 1 and min(taken.values(), default=0) == self._iteration
-            if optimizer is None or (is_last if is_done else taken[optimizer] == self._iteration):
-                self.is_recording = False
-                if not self.may_record:
-                    self._conclude()
+        self._window.note_step(optimizer, is_done, self.session.clock.rounds)
+        was_recording, self.is_recording = self.is_recording, self._window.is_open
+        if was_recording and self._window.is_over:
+            self._conclude()
 
     def explain(self, failure: events.Failure) -> str:
         finding = self.session.explain(failure)

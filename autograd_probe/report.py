@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import weakref
 from collections.abc import Callable
@@ -10,11 +9,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from autograd_probe.codec import encode
+from autograd_probe.words import is_named
 
 if TYPE_CHECKING:
     import networkx
 
 FORMAT = 1
+ENDINGS = (".json", ".html", ".svg", ".png", ".dot", ".md", ".txt")
+SEVERITIES = ("error", "warning", "note")
 
 # What became of a loss's gradient for a parameter. Where iterations differ, the earliest in this list is shown.
 STATES = (
@@ -30,6 +32,7 @@ STATES = (
     "cut",  # the parameter fed the loss, but `site` cut the path
     "frozen",  # the parameter fed the loss and is frozen, and no gradient passes its module
 )
+STATE_RANKS = {state: rank for rank, state in enumerate(STATES)}
 REACHING_STATES = frozenset({"applied", "skipped", "cleared", "waiting", "maybe-zero", "weight-0", "reached"})
 
 
@@ -246,10 +249,7 @@ class Report:
         for module in self.modules:
             if module.parent in inside:
                 inside.add(module.name)
-        pattern = target.replace("[", "[[]")
-        names = [
-            p.name for p in self.parameters if fnmatch.fnmatchcase(p.name, pattern) or (p.module and p.module in inside)
-        ]
+        names = [p.name for p in self.parameters if is_named(p.name, target) or (p.module and p.module in inside)]
         if not names:
             known = [m.name for m in self.modules if not m.parent] + [p.name for p in self.parameters if not p.module]
             raise ValueError(f"no module or parameter is named {target!r}; names start with: {_listed(known)}")

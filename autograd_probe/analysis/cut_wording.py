@@ -5,7 +5,7 @@ from __future__ import annotations
 from autograd_probe import events
 from autograd_probe.analysis.wording import cut_site, operation_name, summary, where, with_code
 from autograd_probe.report import Site
-from autograd_probe.source import rewrites
+from autograd_probe.source import cut_rewrites, rewrites, write_rewrites
 
 _COMPARISONS = frozenset(["gt", "ge", "lt", "le", "eq", "ne", "equal", "greater", "less"])
 _CASTS = frozenset(["long", "int", "short", "byte", "char", "bool", "to", "type", "type_as"])
@@ -55,42 +55,38 @@ def described_site(cut: events.Cut) -> Site | None:
         "constant": "is not computed from any parameter",
         "discrete": f"has no gradient, and ends the path{behind}",
         "copy": f"makes copies that are cut off{behind}",
+        "gradient": "left plain values in .grad",
     }
-    labels["gradient"] = "left plain values in .grad"
     return cut_site(
         cut, labels.get("discrete" if _is_sampling(cut) else cut.kind, f"keeps the value and drops the history{behind}")
     )
 
 
 def repair(cut: events.Cut) -> str:
-    line = cut.stack.levels[-1] if cut.stack and cut.stack.levels else None
+    line = cut.stack.innermost if cut.stack else None
     operation = cut.operation.strip("_")
     match cut.kind:
         case "detach" if cut.stack and cut.stack.passes("/nn/modules/module.py", "state_dict"):
             return "state_dict() detaches: use parameters() or named_parameters()"
         case "detach" | "data":
-            return with_code("keep the history", rewrites.without_cut(line) if line else None)
-        case "number" if operation == "float" and line and rewrites.gathers(line):
-            return with_code("join the tensors without copying", rewrites.stacked(line))
+            return with_code("keep the history", cut_rewrites.without_cut(line))
+        case "number" if operation == "float" and cut_rewrites.gathers(line):
+            return with_code("join the tensors without copying", cut_rewrites.stacked(line))
         case "number":
-            return with_code(
-                "keep it a tensor, and take the number only for logging", rewrites.without_cut(line) if line else None
-            )
+            return with_code("keep it a tensor, and take the number only for logging", cut_rewrites.without_cut(line))
         case "numpy":
             return "compute this with torch functions on the tensor itself, without detach() or numpy()"
         case "rewrap" if cut.from_many:
-            code = rewrites.stacked(line) if line else None
+            code = cut_rewrites.stacked(line)
             return with_code("join the tensors without copying", code)
         case "rewrap":
-            return with_code(
-                "use the computed tensor as it is", rewrites.with_call_replaced(line, "{}") if line else None
-            )
+            return with_code("use the computed tensor as it is", cut_rewrites.with_call_replaced(line, "{}"))
         case "copy":
             return (
                 "copy with clone(), which keeps the history:\n{name: p.clone() for name, p in model.named_parameters()}"
             )
         case "discrete" if operation in _CASTS:
-            return with_code("stay in floating point", rewrites.without_cut(line) if line else None)
+            return with_code("stay in floating point", cut_rewrites.without_cut(line))
         case "discrete" if operation in _CHOICES:
             return (
                 f"train on the scores from before {operation}, with a loss such as cross_entropy; keep this as a metric"
@@ -98,14 +94,14 @@ def repair(cut: events.Cut) -> str:
         case "discrete":
             return "train on the values from before this line, such as probabilities; keep this as a metric"
         case "grad":
-            code = rewrites.with_keyword(line, "create_graph", "True") if line else None
+            code = rewrites.with_keyword(line, "create_graph", "True")
             return with_code("make the gradient itself differentiable", code)
         case "gradient":
             return "take the gradient with torch.autograd.grad(..., create_graph=True), not from .grad"
         case "grad-mode" if _is_sampling(cut):
             return "draw with rsample(), or train on log_prob() of the sample"
         case "function" if _is_checkpoint(cut):
-            code = rewrites.with_keyword(line, "use_reentrant", "False") if line else None
+            code = rewrites.with_keyword(line, "use_reentrant", "False")
             return with_code("use the non-reentrant checkpoint, which sees the parameters inside", code)
         case "function":
             return "pass the parameters to apply() as arguments, so that autograd sees them"
@@ -113,7 +109,7 @@ def repair(cut: events.Cut) -> str:
             return f"leave the part of {summary(cut.sources)} that is to be trained with requires_grad=True"
         case "constant":
             return "skip backward() in this case, or return a zero with a history, such as prediction.sum() * 0"
-    if cut.at and cut.at.user and (code := rewrites.in_place(cut.at.user)):
+    if cut.at and cut.at.user and (code := write_rewrites.in_place(cut.at.user)):
         if any(code.startswith(f"{parameter.name} ") for parameter in cut.sources):
             return with_code("update it in place, so that it stays the same leaf", code)
     if cut.stack is None:

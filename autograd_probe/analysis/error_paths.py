@@ -7,6 +7,11 @@ from collections.abc import Sequence
 from autograd_probe import events
 from autograd_probe.analysis import wording
 from autograd_probe.report import PathNode, Site
+from autograd_probe.words import counted
+
+
+def cut_path(loss: str, raised: Site | None, cause: str, hidden: str, cut: Site | None) -> list[PathNode]:
+    return [PathNode(0, "loss", loss, site=raised, next=[1]), PathNode(1, "cut", cause, f"hides {hidden}", cut)]
 
 
 def path(
@@ -27,7 +32,7 @@ def path(
             skipped += 1
             continue
         if skipped:
-            nodes.append(PathNode(len(nodes), "skipped", wording.counted(skipped, "operation")))
+            nodes.append(PathNode(len(nodes), "skipped", counted(skipped, "operation")))
         skipped, is_last = 0, index == len(route) - 1
         label, site = wording.operation_name(operation.name), wording.operation_site(operation, "", "")
         note = detail if is_last else "hangs on the old graph" if index in linked else ""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import TYPE_CHECKING
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
-from autograd_probe.analysis.wording import is_named, present
+from autograd_probe.analysis.wording import present
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
+from autograd_probe.words import is_named
 
 if TYPE_CHECKING:
     from autograd_probe.analysis.session import Session
@@ -24,12 +24,8 @@ class Intent:
         self._own_call: set[str] = set()  # keys on which backward() is called directly
         self._items: dict[str, list[list[events.Parameter]]] = {}
         self._targets: dict[str, dict[events.Parameter, None]] = {}
-        self._flows: weakref.WeakSet[events.Flow] = weakref.WeakSet()
 
     def note(self, backward: events.Backward) -> None:
-        if backward.flow in self._flows:
-            return
-        self._flows.add(backward.flow)
         if backward.accumulates and len(self.backwards) < 64:
             self.backwards[backward.stack] = backward
         for root in backward.flow.roots:

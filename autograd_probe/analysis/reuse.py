@@ -5,7 +5,7 @@ from __future__ import annotations
 from autograd_probe import events
 from autograd_probe.analysis.wording import where, with_code
 from autograd_probe.source import rewrites
-from autograd_probe.source.holders import Kind, ranked_holders
+from autograd_probe.source.holders import HolderKind, ranked_holders
 from autograd_probe.source.lines import Stack
 
 
@@ -14,7 +14,11 @@ def shared_names(reuse: events.Reuse) -> list[str]:
     holders = ranked_holders(reuse.maker.stack, unpacked=True) if reuse.maker else []
     levels = reuse.maker.stack.levels[-1:] if reuse.maker else ()
     assigned = [name for line in levels if (name := rewrites.assigned_name(line)) and "," not in name]
-    return [*reuse.names, *(holder.spelled or holder.name for holder in holders if holder.kind <= Kind.SLOT), *assigned]
+    return [
+        *reuse.names,
+        *(holder.spelled or holder.name for holder in holders if holder.kind <= HolderKind.SLOT),
+        *assigned,
+    ]
 
 
 def shared_name(reuse: events.Reuse) -> str:

@@ -12,7 +12,7 @@ from autograd_probe.source.syntax import bracketed
 
 
 @dataclass
-class Call:
+class Planned:
     target: list[events.Parameter] | None  # None for losses that are free
     summands: list[str] = field(default_factory=list)
     paths: set[events.Parameter] = field(default_factory=set)  # all that lies below its losses
@@ -20,7 +20,7 @@ class Call:
 
 def schedule(intent: Intent) -> list[str]:
     """A finding's help."""
-    calls: dict[object, Call] = {}
+    calls: dict[object, Planned] = {}
     guessed: list[str] = []
     done: set[object] = set()
     backwards = list(intent.backwards.values())
@@ -32,7 +32,7 @@ def schedule(intent: Intent) -> list[str]:
                 continue
             done.add((term.name, term.stack))
             target = list(intent.target(key[0])) if key else None
-            call = calls.setdefault(frozenset(target) if target else None, Call(target))
+            call = calls.setdefault(frozenset(target) if target else None, Planned(target))
             call.summands.append(term.summand or term.spelled or term.name)
             call.paths |= paths
             guessed += [] if term.summand else [term.name]
@@ -58,13 +58,8 @@ def _units(intent: Intent, root: events.Term) -> list[events.Term]:
     """The largest terms that have one target throughout."""
     units, pending = [], [root]
     for term in pending:
-        if (
-            len(
-                {tuple(intent.keys_of(part)[:1]) for part in term.family() if not part.parts}
-                | {tuple(intent.keys_of(term)[:1])}
-            )
-            == 1
-        ):
+        finest = [part for part in term.family() if not part.parts]
+        if all(intent.keys_of(part)[:1] == intent.keys_of(term)[:1] for part in finest):
             units.append(term)
         else:
             pending += term.parts
@@ -79,7 +74,7 @@ def _paths(flow: events.Flow, term: events.Term) -> set[events.Parameter]:
     return {parameter for share in shares for parameter in share.parameters}
 
 
-def _backward(call: Call, retains: bool, in_graph: set[events.Parameter]) -> str:
+def _backward(call: Planned, retains: bool, in_graph: set[events.Parameter]) -> str:
     total = " + ".join(call.summands).replace("+ -", "- ")
     arguments = ["retain_graph=True"] if retains else []
     if call.target is not None and not call.paths <= set(call.target):

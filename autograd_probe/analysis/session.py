@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -15,13 +16,13 @@ from autograd_probe.analysis.ledger import Ledger
 from autograd_probe.analysis.losses import Losses
 from autograd_probe.analysis.tables import BY_HAND, Tables
 from autograd_probe.analysis.timeline import Timeline
-from autograd_probe.report import Finding, Report, Update
+from autograd_probe.report import SEVERITIES, Finding, Report, Update
+from autograd_probe.words import is_named
 
 AnyRule = TypeVar("AnyRule", bound=rules.Rule)
 
 MOST_FINDINGS = 20  # of one code
 _PLACES: dict[str, list[int]] = {}  # for each handler's name, which followers have it
-_SEVERITIES = ("error", "warning", "note")
 
 # Each item of a loss's target is a name, or a function that gives its parameters.
 Target = Sequence[str | Callable[[], list[events.Parameter]]]
@@ -40,6 +41,7 @@ class Session:
         self.has_failed = self.is_damaged = False
         self.findings: dict[tuple[str, object], Finding] = {}
         self.rules = {kind: kind(self) for kind in rules.all_rules()}
+        self._flows: weakref.WeakSet[events.Flow] = weakref.WeakSet()
         self._handlers: dict[type, list[Callable[[Any], object]]] = {}
 
     def receive(self, event: object) -> None:
@@ -55,10 +57,18 @@ class Session:
             handler(event)
 
     def on_introduced(self, event: events.Introduced) -> None:
-        (self.modules if isinstance(event.subject, events.Module) else self.optimizers)[event.subject] = None  # type: ignore[index]
+        if isinstance(event.subject, events.Module):
+            self.modules[event.subject] = None
+        else:
+            self.optimizers[event.subject] = None
 
     def on_forward(self, event: events.Forward) -> None:
         self.modules[event.module.root] = None
+
+    def on_backward(self, event: events.Backward) -> None:
+        if event.flow not in self._flows:
+            self._flows.add(event.flow)
+            self.receive(rules.NewFlow(event))
 
     def on_step(self, event: events.Step) -> None:
         self.optimizers[event.optimizer] = None
@@ -96,7 +106,7 @@ class Session:
         return [parameter for parameter in parameters if not self._matches(code, parameter.name)]
 
     def _matches(self, code: str, name: str) -> bool:
-        return any(ignored == code and pattern and wording.is_named(name, pattern) for ignored, pattern in self.ignore)
+        return any(ignored == code and pattern and is_named(name, pattern) for ignored, pattern in self.ignore)
 
     def _is_ignored(self, finding: Finding) -> bool:
         if (finding.code, "") in self.ignore:
@@ -114,6 +124,9 @@ class Session:
     def name_of(self, optimizer: events.Optimizer) -> str:
         """Optimizers of one name are told apart by what they own."""
         return self._optimizer_names().get(optimizer, optimizer.name)
+
+    def step_of(self, optimizer: events.Optimizer) -> str:
+        return f"{self.name_of(optimizer)}.step()"
 
     def _optimizer_names(self) -> dict[events.Optimizer, str]:
         by_name = collections.defaultdict(list)
@@ -137,7 +150,7 @@ class Session:
         ranks = {rule.code: rule.rank for rule in self.rules.values()}
         errors = [finding for finding in reversed(found) if finding.severity == "error"]
         others = [finding for finding in found if finding.severity != "error"]
-        return errors + sorted(others, key=lambda finding: (_SEVERITIES.index(finding.severity), ranks[finding.code]))
+        return errors + sorted(others, key=lambda finding: (SEVERITIES.index(finding.severity), ranks[finding.code]))
 
     def report(self, is_final: bool) -> Report:
         suffixed = self._optimizer_names()

@@ -12,9 +12,6 @@ from autograd_probe.analysis.losses import Entry, Fact, Losses, Terms
 from autograd_probe.source.lines import Stack, shared_depth
 
 BY_HAND = "by hand"
-_RANKS = {state: rank for rank, state in enumerate(report.STATES)}
-
-Cells = dict[events.Parameter, list[Fact]]
 
 
 class Tables:
@@ -106,7 +103,7 @@ class Tables:
         taken: set[events.Parameter] = set()
         applied: set[events.Parameter] = set()
         reaches: set[events.Parameter] = set()
-        for fact in sorted(facts, key=lambda fact: _RANKS[fact.state]):
+        for fact in sorted(facts, key=lambda fact: report.STATE_RANKS[fact.state]):
             if fact.state in report.REACHING_STATES:
                 reaches |= facts[fact]
             if fact.state == "applied":
@@ -169,7 +166,7 @@ def _without_inputs(
 
 
 def _place(stack: Stack | None) -> object:
-    return stack.levels[-1].place if stack and stack.levels else None
+    return stack.innermost.place if stack and stack.innermost else None
 
 
 def _telling_line(entry: Entry, all_of_them: list[Entry]) -> str:

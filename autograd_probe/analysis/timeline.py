@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autograd_probe import events, report
 from autograd_probe.analysis import wording
 from autograd_probe.source.lines import Stack
+from autograd_probe.words import byte_size
 
 MOST_MOMENTS = 200
 MOST_FORMS = 12
@@ -137,18 +138,9 @@ class Timeline:
 
     def _described(self, moment: Moment, name_of: Callable[[events.Optimizer], str]) -> report.Moment:
         kind, subject, stack, detail = moment.key
-        name = (
-            name_of(subject)
-            if isinstance(subject, events.Optimizer)
-            else subject
-            if isinstance(subject, str)
-            else subject.name
-        )
+        if isinstance(subject, events.Optimizer):
+            subject = name_of(subject)
+        name = subject if isinstance(subject, str) else subject.name
         if kind in ("backward", "grad") and stack in self._memory:
-            detail += f" ({_size(self._memory[stack])} of saved tensors)"
+            detail += f" ({byte_size(self._memory[stack])} of saved tensors)"
         return report.Moment(kind, name, detail, wording.site(stack), moment.repeats, moment.role)
-
-
-def _size(count: int) -> str:
-    unit = min((max(count, 1).bit_length() - 1) // 10, 3)
-    return f"{count / 1024**unit:.{1 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"

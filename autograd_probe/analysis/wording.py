@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -96,16 +95,6 @@ def listed(names: Iterable[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def is_named(name: str, pattern: str) -> bool:
-    """Whether the pattern matches the name, or a module above it. A bracket in it is a subscript."""
-    pattern = pattern.replace("[", "[[]")
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-
-
 def names_of(parameters: Iterable[events.Parameter]) -> list[str]:
     return list(dict.fromkeys(parameter.name for parameter in parameters))
 
@@ -176,8 +165,7 @@ def saved_name(saved: events.Saved) -> str:
         return saved.name
     if saved.operation is None:
         return "a saved tensor"
-    part = "output" if saved.slot.startswith("result") else "input"
-    return f"{'the' if part == 'output' else 'an'} {part} of {operation_name(saved.operation.name)}"
+    return f"{'the output' if saved.is_result else 'an input'} of {operation_name(saved.operation.name)}"
 
 
 def operation_name(name: str) -> str:

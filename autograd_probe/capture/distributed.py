@@ -46,11 +46,6 @@ class Model:
         if self.is_armed and self.backwards and len(self.backwards) >= self.awaits:
             self.is_armed, self.unarmed = False, ("repeated", self.latest)
 
-    def holds(self, module: events.Module | None) -> bool:
-        while module is not None and module is not self.record:
-            module = module.parent
-        return module is not None
-
 
 class Distributed(Part):
     def setup(self) -> None:
@@ -60,10 +55,7 @@ class Distributed(Part):
         return self.models.setdefault(record, Model(record))
 
     def _model_of(self, parameter: events.Parameter) -> Model | None:
-        module = parameter.module
-        while module is not None and module not in self.models:
-            module = module.parent
-        return self.models[module] if module else None
+        return next((self.models[module] for module in parameter.lineage() if module in self.models), None)
 
     @guarded
     def enter(self, module: nn.Module, record: events.Module) -> None:
@@ -141,7 +133,7 @@ class Distributed(Part):
         missing = [leaf for leaf in leaves if leaf.record and leaf.record not in model.backwards]
         mask = sum(leaf.fed for leaf in dict.fromkeys(missing))
         outputs = [(name, operation) for name, operation, fed in model.outputs if fed & mask]
-        return events.DdpUnused(stack, model.record, self.recorder.names.parameters_in(mask), outputs, model.latest)
+        return events.DdpUnused(stack, model.record, self.recorder.parameters.in_mask(mask), outputs, model.latest)
 
     def marked_twice(self, stack: Stack) -> events.DdpMarkedTwice | None:
         for model in self.models.values():
@@ -158,7 +150,7 @@ def _obstacle(model: Model, runs: list[Run]) -> tuple[str, Stack | None]:
     ops = [(op.stack, op.module) for graph in graphs for op in graph.ops if op and op.stack]
     if any(map(_passes_wrapper, {stack for stack, _ in ops})):
         return model.unarmed
-    if inside := next((stack for stack, module in ops if model.holds(module)), None):
+    if inside := next((stack for stack, module in ops if module and model.record in module.lineage()), None):
         return "bypassed", _outermost_module_call(inside)
     is_all_seen = len(ops) == sum(len(graph.nodes) - len(graph.accumulators) for graph in graphs)
     return ("bypassed", None) if is_all_seen and not model.unarmed[0] else model.unarmed
@@ -197,7 +189,7 @@ def _buffers(module: nn.Module) -> list[Tensor]:
 
 def _name(call: Stack, path: str) -> str:
     """What the caller calls that part of the result."""
-    at = expression_at(call.levels[-1]) if call.levels else None
+    at = expression_at(call.innermost)
     match at and at[0].parents.get(at[1]):
         case ast.Assign(targets=[ast.Tuple(elts=elements)]) if path[1:-1].isdigit() and int(path[1:-1]) < len(elements):
             return ast.unparse(elements[int(path[1:-1])])

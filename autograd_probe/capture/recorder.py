@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import nn
 
 from autograd_probe import events
-from autograd_probe.capture import internals, patches, sites
+from autograd_probe.capture import internals, sites, wrappers
 from autograd_probe.capture.backward.measure import Measure
 from autograd_probe.capture.backward.postmortem import Postmortem
 from autograd_probe.capture.backward.retention import Retention
@@ -30,8 +30,10 @@ from autograd_probe.capture.forward.saved import Saved
 from autograd_probe.capture.forward.writes import Writes
 from autograd_probe.capture.guard import Part
 from autograd_probe.capture.naming.names import Names
+from autograd_probe.capture.naming.parameters import Parameters
 from autograd_probe.capture.nan.gradients import NonfiniteGradients
 from autograd_probe.capture.nan.losses import NonfiniteLosses
+from autograd_probe.capture.patches import Patches
 from autograd_probe.capture.records import Kept, Region
 from autograd_probe.capture.tensors import Tensors
 from autograd_probe.capture.updates.clearing import Clearing
@@ -95,7 +97,7 @@ class Recorder:
         self.recording = self.counting = self.deep = self.measuring = False
         self.is_sound = True  # no fault or interrupt has left its records half written
         self.home = threading.get_ident()
-        self.names, self.distributed = Names(self), Distributed(self)
+        self.names, self.parameters, self.distributed = Names(self), Parameters(self), Distributed(self)
         # The forward
         self.operations, self.modules, self.layers = Operations(self), Modules(self), Layers(self)
         self.attributes, self.arithmetic = Attributes(self), Arithmetic(self)
@@ -107,7 +109,7 @@ class Recorder:
         # The update
         self.optimizers, self.steps = Optimizers(self), Steps(self)
         self.gradients, self.clearing = Gradients(self), Clearing(self)
-        self._patches = {install: patches.Patches() for install in _INSTALLERS}
+        self._patches = {install: Patches() for install in _INSTALLERS}
         self._lock = threading.RLock()
         self._stepped: set[int] = set()  # the optimizers that have stepped in this iteration
         for part in list(vars(self).values()):
@@ -133,6 +135,7 @@ class Recorder:
             return None
         heir = Recorder(self.tensors)
         heir.names.inherit(self.names)
+        heir.parameters.inherit(self.parameters)
         heir.optimizers.inherit(self.optimizers)
         heir.backward.inherit(self.backward)
         for record in self.distributed.models:
@@ -143,7 +146,7 @@ class Recorder:
         if not self.sinks:
             self.home = threading.get_ident()
         self.sinks = [*self.sinks, sink]
-        patches.active[0] = self
+        wrappers.active[0] = self
         self.refresh()
         for text in internals.LOST:
             sink.receive(events.Limit(text))
@@ -165,8 +168,8 @@ class Recorder:
         recording = [sink for sink in sinks if sink.is_recording]
         self.recording = bool(recording)
         self.deep, self.measuring = any(s.is_deep for s in recording), any(s.measures for s in recording)
-        if not sinks and patches.active[0] is self:
-            patches.active[0] = None
+        if not sinks and wrappers.active[0] is self:
+            wrappers.active[0] = None
         self.counting = any(sink.may_record for sink in sinks)
         needs = (bool(sinks), self.recording)
         for (install, installed), needed in zip(self._patches.items(), needs, strict=True):
@@ -274,12 +277,12 @@ class Explanation(str):
 
 
 _latest: list[tuple[Stack, Recorder]] = []
-_INSTALLERS = (patches.for_any_block, patches.for_recording)
+_INSTALLERS = (wrappers.for_any_block, wrappers.for_recording)
 
 
 def _leave_in_child() -> None:
     """A forked DataLoader worker is not part of the block."""
-    if (recorder := patches.active[0]) is not None:
+    if (recorder := wrappers.active[0]) is not None:
         recorder.sinks, recorder._lock = [], threading.RLock()
         recorder.refresh()
 

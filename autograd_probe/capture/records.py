@@ -22,8 +22,7 @@ MOST_READINGS = 8
 
 next_serial = itertools.count(1).__next__
 
-# Sets of leaves are masks: each leaf has a bit.
-Gradients = dict[events.Reading, int]
+Readings = dict[events.Reading, int]  # for each, a mask of the leaves whose gradients were read
 
 
 class Taint(NamedTuple):
@@ -47,7 +46,7 @@ class Trace:
     frozen = 0  # the parameters that did not
     cuts: tuple[Taint, ...] = ()  # nearest first
     last: Leaf | None = None
-    gradients: Gradients | None = None  # those that it was computed from
+    gradients: Readings | None = None  # those that it was computed from
     is_gradient = False  # it is a `.grad` itself
     stack: Stack | None = None
     constant: Stack | None = None  # it is computed from nothing but the literal made there
@@ -202,7 +201,7 @@ def merged_cuts(ours: tuple[Taint, ...], theirs: tuple[Taint, ...]) -> tuple[Tai
     return tuple(merged[:MOST_CUTS])
 
 
-def merged_gradients(ours: Gradients | None, theirs: Gradients) -> Gradients:
+def merged_gradients(ours: Readings | None, theirs: Readings) -> Readings:
     if ours is None or ours is theirs:
         return theirs
     merged = dict(ours)

@@ -55,7 +55,7 @@ def records_of(recorder: Recorder, subjects: list[Any], *, naming: bool) -> list
     with internals.unobserved():
         tensors = [tensor for subject in subjects for tensor in tensors_of(subject)]
         if naming:
-            return recorder.names.parameters(tensors)
+            return recorder.parameters.of(tensors)
         return [leaf.record for tensor in tensors if (leaf := recorder.tensors.known_leaf(tensor)) and leaf.record]
 
 
@@ -82,7 +82,7 @@ def give_name(recorder: Recorder, name: str, subject: object) -> Stack | None:
         if grad_fn_of(subject) is None:
             if not subject.requires_grad:
                 raise ValueError(f"name({name}=...): this tensor has no history, so it is not a loss")
-            recorder.names.parameters([subject])[0].name = name
+            recorder.parameters.of([subject])[0].name = name
             return None
         op: Op | None = grad_fn_of(subject).metadata.get(OP)
         if op is None or op.stack is None:

@@ -1,15 +1,14 @@
 """Several ranks' reports as one: what they share appears once, and what differs says where."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Hashable
 
-from autograd_probe.files import SEVERITIES
 from autograd_probe.output import identity_of
-from autograd_probe.render.strings import counted, some
+from autograd_probe.render.strings import runs, some
 from autograd_probe.render.terminal.style import hanging, painter
 from autograd_probe.render.text import flow_text, report_text
-from autograd_probe.report import Finding, Report
+from autograd_probe.report import SEVERITIES, Finding, Report
+from autograd_probe.words import counted
 
 Files = list[str]
 
@@ -101,8 +100,7 @@ class Comparison:
         if not self._has_ranks:
             return some(group, 4)
         ranks = [self._reports[file].rank or 0 for file in group]
-        runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
-        spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+        spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs(ranks))
         return f"rank{'s' * (len(ranks) > 1)} {spans}"
 
 

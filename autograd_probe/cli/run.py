@@ -14,8 +14,8 @@ from autograd_probe.cli.next_command import opening_command
 from autograd_probe.cli.target import Target, hide_runner_from_traceback
 from autograd_probe.context import probe
 from autograd_probe.output import STANDARD_ERROR, Log, Output, launched_rank
-from autograd_probe.render.strings import counted
 from autograd_probe.report import Report
+from autograd_probe.words import counted
 
 NOTHING_RECORDED = "nothing was recorded. If the program trains in processes that it starts, use `with probe():` there"
 

@@ -1,8 +1,6 @@
 """A report as text, Markdown, a picture or a page. Each format is imported only when it is asked for."""
 
-from autograd_probe.report import Report
-
-_ENDINGS = (".html", ".svg", ".png", ".dot", ".md", ".txt")
+from autograd_probe.report import ENDINGS, Report
 
 
 def render(report: Report, ending: str, *, loss: str | None = None, depth: int | None = None) -> bytes:
@@ -23,4 +21,4 @@ def render(report: Report, ending: str, *, loss: str | None = None, depth: int |
         from autograd_probe.render.picture import report_picture
 
         return report_picture(report, ending[1:], loss=loss, depth=depth)
-    raise ValueError(f"unknown file ending {ending!r}; use one of {' '.join(_ENDINGS)}")
+    raise ValueError(f"unknown file ending {ending!r}; use one of {' '.join(ENDINGS)}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autograd_probe.render.columns import Column
 from autograd_probe.render.locations import brief_location, only_file
-from autograd_probe.report import REACHING_STATES, STATES, Report
+from autograd_probe.report import REACHING_STATES, STATE_RANKS, Report
 
 WORDS = {"maybe-zero": "may be zero", "weight-0": "weight 0", "through": "through, frozen"}
 MEANINGS = {
@@ -36,7 +36,6 @@ MARKS = {
     "cut": "✂\ufe0e",
     "frozen": "❄\ufe0e",
 }
-_RANKS = {state: rank for rank, state in enumerate(STATES)}
 
 
 class Outcome(NamedTuple):
@@ -117,7 +116,7 @@ def _fortune(entries: list[tuple[int, Outcome]], owners: tuple[str, ...], column
         counts[index].append((outcome, count))
     cells = [Cell()] * len(columns)
     for index, outcomes in counts.items():
-        outcomes.sort(key=lambda entry: (_RANKS.get(entry[0].state, len(_RANKS)), entry))
+        outcomes.sort(key=lambda entry: (STATE_RANKS.get(entry[0].state, len(STATE_RANKS)), entry))
         cells[index] = Cell(tuple(outcomes), len(columns[index].losses))
     steppers = [outcome.by for _, outcome in entries if outcome.by]
     return Fortune(tuple(cells), tuple(dict.fromkeys([*owners, *steppers])))

@@ -37,9 +37,8 @@ def flow_graph(report: Report) -> networkx.DiGraph[str]:
     carried: dict[tuple[str | None, str | None], dict[str, None]] = defaultdict(dict)
     for edge in report.edges:
         for name in edge.losses if edge.cut is None else []:
-            carried[node_of.get(edge.source) if edge.source else losses.get(name), node_of.get(edge.target)][name] = (
-                None
-            )
+            start = node_of.get(edge.source) if edge.source else losses.get(name)
+            carried[start, node_of.get(edge.target)][name] = None
     for update in report.updates:
         optimizer = add(update.optimizer, "optimizer", type=update.type)
         for parameter, terms in update.applied.items():

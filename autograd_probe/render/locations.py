@@ -35,6 +35,15 @@ def site_heading(site: Site) -> str:
     return location(site) + (f", in {clean(site.module)}" if site.module else "")
 
 
+def split_source(excerpt: Excerpt) -> tuple[str, str, str]:
+    """The source before, in and after the underline. With no columns, the whole statement is underlined."""
+    source = excerpt.source.rstrip()
+    start, end = max(excerpt.start, 0), min(excerpt.end, len(source))
+    if start >= end:
+        start, end = len(source) - len(source.lstrip()), len(source)
+    return clean(source[:start]), clean(source[start:end]), clean(source[end:])
+
+
 def _short_path(file: str) -> str:
     if cell := _CELL.fullmatch(file):
         return f"In[{cell[1]}]" if cell[1] else _kernel_cell(file)

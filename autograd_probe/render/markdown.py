@@ -6,13 +6,14 @@ from autograd_probe.render.cells import Cell
 from autograd_probe.render.columns import formulas
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, norm, number, saved_for_backward, unmeasured
-from autograd_probe.render.strings import clean, counted, split_code
+from autograd_probe.render.strings import clean, split_code
 from autograd_probe.render.summary import verdict, versions
 from autograd_probe.render.table import Table, flow_table, telling_rows
 from autograd_probe.render.terminal.finding import site_lines
 from autograd_probe.render.terminal.style import painter
 from autograd_probe.render.terminal.timeline import timeline_blocks
 from autograd_probe.report import Finding, Report
+from autograd_probe.words import counted
 
 _MOST_COSINES = 12
 # An underscore inside a word means nothing to Markdown, and names are full of them.

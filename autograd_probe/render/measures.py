@@ -5,9 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from autograd_probe.render.columns import Column, parts
-from autograd_probe.render.strings import counted, some
+from autograd_probe.render.strings import some
 from autograd_probe.render.table import Table
 from autograd_probe.report import Report
+from autograd_probe.words import byte_size, counted
 
 
 @dataclass
@@ -79,11 +80,4 @@ def saved_for_backward(report: Report) -> list[tuple[str, str, str]]:
 
     outermost = largest("", 8)
     names = [name for outer in outermost for name in (outer, *largest(outer, 4 if len(outermost) < 4 else 0))]
-    return [(name, _bytes(totals[name][0]), counted(totals[name][1], "tensor")) for name in names]
-
-
-def _bytes(size: int) -> str:
-    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size >> power:
-            return f"{min(size, 2**80) / 2**power:.1f} {unit}"
-    return f"{size} B"
+    return [(name, byte_size(totals[name][0]), counted(totals[name][1], "tensor")) for name in names]

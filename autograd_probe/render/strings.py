@@ -1,7 +1,9 @@
 """Users' text made safe to show, and measured in terminal columns."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable
 
 # Controls, line separators, the marks that reorder text, lone surrogates, and what XML forbids.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -79,8 +81,9 @@ def split_code(sentence: str) -> list[str]:
     return _QUOTED.split(sentence)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+def runs(numbers: Iterable[int]) -> list[list[int]]:
+    """Rising numbers, in groups without a gap."""
+    return [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
 
 
 def some(names: list[str], limit: int) -> str:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from autograd_probe.render.strings import counted
 from autograd_probe.report import Iteration, Moment, Report
+from autograd_probe.words import counted
 
 
 def verdict(report: Report) -> str:

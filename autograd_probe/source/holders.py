@@ -14,7 +14,7 @@ from autograd_probe.source.syntax import Located, Tree, dotted, end, expression_
 Path = tuple[int | str | None, ...]
 
 
-class Kind(enum.IntEnum):
+class HolderKind(enum.IntEnum):
     VARIABLE = 0
     KEY = 1  # or an attribute
     SLOT = 2
@@ -25,15 +25,15 @@ class Kind(enum.IntEnum):
 @dataclass(frozen=True)
 class Holder:
     name: str
-    kind: Kind
+    kind: HolderKind
     depth: int  # the level of the stack; 0 is outermost
     in_library: bool
     spelled: str = ""  # as it is written there: self.style_loss for style_loss
 
     @property
-    def rank(self) -> tuple[int, bool, int, Kind]:
+    def rank(self) -> tuple[int, bool, int, HolderKind]:
         """Lower is better."""
-        return max(self.kind, Kind.KEY), self.in_library, self.depth, self.kind
+        return max(self.kind, HolderKind.KEY), self.in_library, self.depth, self.kind
 
 
 @functools.lru_cache(maxsize=8192)
@@ -52,7 +52,7 @@ def holders_of(stack: Stack, slot: int | None = None, unpacked: bool = False) ->
         found += follower.holders
         paths = follower.returned
         if () in paths and (function := _function_name(stack, depth)):
-            found.append(Holder(function, Kind.FUNCTION, depth, line.origin is Origin.LIBRARY))
+            found.append(Holder(function, HolderKind.FUNCTION, depth, line.origin is Origin.LIBRARY))
         if not paths:
             break
     return tuple(found)
@@ -118,7 +118,7 @@ class _Follower:
 
     def _keyed(self, key: str, container: Located, path: Path) -> None:
         if not path:
-            self._add(key, Kind.KEY, "")
+            self._add(key, HolderKind.KEY, "")
         self.follow(container, (key, *path))
 
     def _bind(self, target: ast.expr, path: Path, assignment: Located) -> None:
@@ -130,20 +130,20 @@ class _Follower:
                             self._bind(element, path[1:], assignment)
             case ast.Name(id=name):
                 if not path or (self.unpacked and path == (None,)):
-                    self._add(name, Kind.VARIABLE, name)
+                    self._add(name, HolderKind.VARIABLE, name)
                 elif len(path) == 1 and isinstance(path[0], int):
-                    self._add(f"{name}[{path[0]}]", Kind.SLOT, f"{name}[{path[0]}]")
+                    self._add(f"{name}[{path[0]}]", HolderKind.SLOT, f"{name}[{path[0]}]")
                 self._follow_uses(name, path, assignment)
             case ast.Attribute(attr=name) if not path:
-                self._add(name, Kind.KEY, self.tree.text(target))
+                self._add(name, HolderKind.KEY, self.tree.text(target))
             case ast.Subscript(value=container, slice=index) if not path:
                 key = index.value if isinstance(index, ast.Constant) else self.slot
                 if isinstance(key, str):
-                    self._add(key, Kind.KEY, self.tree.text(target))
+                    self._add(key, HolderKind.KEY, self.tree.text(target))
                     if isinstance(container, ast.Name):
                         self._follow_uses(container.id, (key,), assignment)
                 elif isinstance(key, int) and (vector := dotted(container)):
-                    self._add(f"{vector.rpartition('.')[2]}[{key}]", Kind.SLOT, f"{vector}[{key}]")
+                    self._add(f"{vector.rpartition('.')[2]}[{key}]", HolderKind.SLOT, f"{vector}[{key}]")
 
     def _follow_uses(self, name: str, path: Path, assignment: Located) -> None:
         scope = self.tree.members(self.tree.scope(assignment))
@@ -155,7 +155,7 @@ class _Follower:
             if isinstance(use.ctx, ast.Load) and (not certain or start(use) < min(certain)):
                 self.follow(use, path)
 
-    def _add(self, name: str, kind: Kind, spelled: str) -> None:
+    def _add(self, name: str, kind: HolderKind, spelled: str) -> None:
         if name.strip("_"):
             self.holders.append(Holder(name, kind, self.depth, self.line.origin is Origin.LIBRARY, spelled))
 

@@ -108,8 +108,18 @@ class Stack:
         return own[-1] if own else None
 
     @property
+    def innermost(self) -> Line | None:
+        """The last of the levels, whether it is the user's or a library's."""
+        return self.levels[-1] if self.levels else None
+
+    @property
     def library(self) -> Line | None:
-        return self.levels[-1] if self.levels and self.levels[-1] is not self.user else None
+        return None if self.innermost is self.user else self.innermost
+
+    @property
+    def lacks_source(self) -> bool:
+        """As in a program that Python read from standard input."""
+        return self.innermost is not None and not self.innermost.code.text
 
     def passes(self, file_ending: str, function: str | None = None) -> bool:
         """Whether torch's file of that name runs below the innermost line that is not torch's."""

@@ -68,10 +68,9 @@ class Tree:
 
 
 @functools.lru_cache(maxsize=8192)
-def expression_at(line: Line) -> tuple[Tree, Located] | None:
+def expression_at(line: Line | None) -> tuple[Tree, Located] | None:
     """What the line's instruction evaluates, or None if the source is missing or does not match."""
-    tree = _parse("".join(line.code.text)) if line.code.text and line.span else None
-    if tree is None or line.span is None:
+    if line is None or line.span is None or not line.code.text or not (tree := _parse("".join(line.code.text))):
         return None
     candidates = [node for node in tree.ending_at.get(line.span[2:], ()) if start(node) <= line.span[:2]]
     exact = [node for node in candidates if start(node) == line.span[:2]]
@@ -82,7 +81,7 @@ def expression_at(line: Line) -> tuple[Tree, Located] | None:
 
 def text_at(line: Line | None, width: int = 60) -> str:
     """The line's expression on one line, shortened to `width`; empty without source."""
-    found = expression_at(line) if line else None
+    found = expression_at(line)
     return brief(found[0].text(found[1]), width) if found else ""
 
 

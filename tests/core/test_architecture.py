@@ -14,8 +14,9 @@ MAY_IMPORT = {
     "source": {"source"},
     "events": {"source"},
     "capture": {"capture", "events", "source"},
-    "analysis": {"analysis", "events", "source", "report"},
-    "render": {"render", "report"},
+    "analysis": {"analysis", "events", "source", "report", "words"},
+    "render": {"render", "report", "words"},
+    "words": set(),
 }
 
 

@@ -10,12 +10,19 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from autograd_probe import events
 from autograd_probe.report import Finding
 
 if TYPE_CHECKING:
     from autograd_probe.analysis.session import Session
+
+
+class NewFlow(NamedTuple):
+    """The first backward over a graph of its form. What the graph alone says need be read only then."""
+
+    backward: events.Backward
 
 
 class Rule:

@@ -21,8 +21,7 @@ class DdpMarkedTwice(Rule):
             )
         ]
         if checkpoints:
-            levels = checkpoints[0].stack.levels
-            code = rewrites.with_keyword(levels[-1], "use_reentrant", "False") if levels else None
+            code = rewrites.with_keyword(checkpoints[0].stack.innermost, "use_reentrant", "False")
             repair = with_code("use the non-reentrant checkpoint, which runs no backward of its own", code)
         else:
             repair = f"call backward() once for each forward of {failure.model.name}, on the sum of the losses"

@@ -58,10 +58,7 @@ class DdpUnsynced(Rule):
                 self._suspects.append((parameter, deposit, verdict))
 
     def _verdict_on(self, parameter: events.Parameter) -> events.DdpBackward | None:
-        module = parameter.module
-        while module is not None and module not in self._latest:
-            module = module.parent
-        return self._latest[module] if module else None
+        return next((self._latest[module] for module in parameter.lineage() if module in self._latest), None)
 
     def on_step(self, step: events.Step) -> None:
         if self._suspects:

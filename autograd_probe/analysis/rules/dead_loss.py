@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
 from autograd_probe.analysis.ledger import ARRIVING
-from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.rules import NewFlow, Rule
 from autograd_probe.analysis.wording import names_of, present, site, summary
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
@@ -27,24 +26,22 @@ class DeadLoss(Rule):
 
     def setup(self) -> None:
         self.cuts: set[Stack | None] = set()  # those that a finding has been given for
-        self._seen: weakref.WeakSet[events.Flow] = weakref.WeakSet()
         self._suspects: dict[tuple[str, Stack | None], Suspect] = {}
         self._trained: set[events.Parameter] = set()  # other than by an optimizer
 
-    def on_backward(self, event: events.Backward) -> None:
-        if not event.accumulates or event.flow in self._seen:
+    def on_new_flow(self, event: NewFlow) -> None:
+        backward = event.backward
+        if not backward.accumulates:
             return
-        self._seen.add(event.flow)
         found: dict[events.Term, Suspect] = {}
-        for share in event.flow.shares:
-            for term in share.terms if share.cut else ():
-                assert share.cut
-                found.setdefault(
-                    term, Suspect(term, [term.cut] if term.cut else [], [], event.stack, event.watched)
-                ).cuts.append(share.cut)
-        for share in event.flow.shares:
+        for share in backward.flow.shares:
+            if share.cut:
+                for term in share.terms:
+                    new = Suspect(term, [term.cut] if term.cut else [], [], backward.stack, backward.watched)
+                    found.setdefault(term, new).cuts.append(share.cut)
+        for share in backward.flow.shares:
             for term in share.terms if share.state in (*ARRIVING, "excluded") else ():
-                suspect = found.get(term) or (self._suspects.get((term.name, term.stack)) if event.outer else None)
+                suspect = found.get(term) or (self._suspects.get((term.name, term.stack)) if backward.outer else None)
                 if suspect is not None:
                     suspect.reached.extend(share.parameters)
         for term, suspect in found.items():

@@ -7,9 +7,10 @@ from autograd_probe import events
 from autograd_probe.analysis.ledger import Call, Dropped, Used
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.rules.unreached_parameter import UnreachedParameter
-from autograd_probe.analysis.wording import counted, listed, names_of, present, site, summary, where_beside
+from autograd_probe.analysis.wording import listed, names_of, present, site, summary, where_beside
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
+from autograd_probe.words import counted
 
 RECENT = 8  # iterations after which a call's fate is taken as settled
 

@@ -84,7 +84,7 @@ class GraphFreed(Rule):
         return finding
 
     def _writer(self, write: events.Write) -> str:
-        return f"{self.session.name_of(write.optimizer)}.step()" if write.optimizer else where(write.stack)
+        return self.session.step_of(write.optimizer) if write.optimizer else where(write.stack)
 
     def _write(self, failure: events.Freed) -> list[tuple[int, Site | None]]:
         if failure.next_error is None:
@@ -95,7 +95,7 @@ class GraphFreed(Rule):
     def _repairs(self, failure: events.Freed, shared: events.Reuse) -> list[str]:
         earlier, later = shared.earlier, failure.backward
         name, made = reuse.shared_name(shared), where(shared.maker.stack if shared.maker else None, failure.stack)
-        line = earlier.stack.levels[-1] if earlier.stack.levels else None
+        line = earlier.stack.innermost
         if earlier.outer and earlier.accumulates:
             return [f"pass {name} to checkpoint() as an argument, or use use_reentrant=False"]
         if not earlier.accumulates:
@@ -105,7 +105,7 @@ class GraphFreed(Rule):
                 if earlier.outer
                 else "keep the graph, and let a loss on this gradient train"
             )
-            return [with_code(why, rewrites.with_keyword(line, keyword, "True") if line else None)]
+            return [with_code(why, rewrites.with_keyword(line, keyword, "True"))]
         if shared.link is None and loss_of(earlier) == loss_of(later) and earlier.stack.levels != later.stack.levels:
             return [
                 "the first call has already put the gradient in .grad: "
@@ -116,11 +116,7 @@ class GraphFreed(Rule):
                 return [reuse.detach_carried(shared)]
             repairs = [f"{made} ran once, and its graph serves one backward: compute {name} again before each"]
             if not self.session.stepped_since(None, earlier.serial):
-                repairs.append(
-                    with_code(
-                        "or keep the graph", rewrites.with_keyword(line, "retain_graph", "True") if line else None
-                    )
-                )
+                repairs.append(with_code("or keep the graph", rewrites.with_keyword(line, "retain_graph", "True")))
             if _reached(later) - set(shared.below):
                 repairs += self._if_constant(shared, name, "if it is not meant to train")
             return repairs

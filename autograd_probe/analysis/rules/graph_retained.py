@@ -29,7 +29,7 @@ class GraphRetained(Rule):
         holder = event.container or "something"
         created = site(event.created, "created", "made a tensor whose graph is still alive")
         stored = site_at(event.holder, "holder", "keeps the tensor with its whole history") if event.holder else None
-        code = rewrites.with_stored_detached(event.holder) if event.holder else None
+        code = rewrites.with_stored_detached(event.holder)
         return self.finding(
             "warning",
             f"{holder} keeps the graphs of {event.count} earlier iterations alive, and memory grows with each",

@@ -3,8 +3,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autograd_probe.analysis.rules import Rule
-from autograd_probe.analysis.wording import counted, listed, names_of, present, site, spelled, summary
+from autograd_probe.analysis.wording import listed, names_of, present, site, spelled, summary
 from autograd_probe.report import Finding
+from autograd_probe.words import counted
 
 
 class IdleOptimizer(Rule):

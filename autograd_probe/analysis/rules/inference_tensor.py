@@ -15,11 +15,11 @@ class InferenceTensor(Rule):
         spellings = [holder.spelled for holder in holders_of(failure.created)] if failure.created else []
         name = failure.name or next(filter(None, spellings), "a tensor")
         operation = operation_name(failure.operation.name)
-        line = failure.stack.levels[-1] if failure.stack.levels else None
+        line = failure.stack.innermost
         codes = (
             rewrites.with_method(line, each, "clone")
             for each in (*spellings, name, f"self.{name.rpartition('.')[2]}")
-            if line and each
+            if each
         )
         finding = self.finding(
             "error",

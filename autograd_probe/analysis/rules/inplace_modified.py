@@ -23,7 +23,7 @@ from autograd_probe.analysis.wording import (
     with_code,
 )
 from autograd_probe.report import Finding
-from autograd_probe.source import rewrites
+from autograd_probe.source import rewrites, write_rewrites
 from autograd_probe.source.lines import Line, Origin
 from autograd_probe.source.syntax import text_at
 
@@ -36,16 +36,10 @@ class InplaceModified(Rule):
         name = self._name(failure)
         held = f"saved {name} {list(saved.shape)} at version {saved.version}"
         through = f"runs back through {listed(model.name for model in failure.models)}, and " if failure.models else ""
-        written = (
-            site(
-                write.stack,
-                "write",
-                self._write_label(write, saved) + called_from(write.stack, failure.stack),
-                write.module,
-            )
-            if write
-            else None
-        )
+        written = None
+        if write:
+            label = self._write_label(write, saved) + called_from(write.stack, failure.stack)
+            written = site(write.stack, "write", label, write.module)
         caller = called_from(failure.stack, write.stack if write else None)
         finding = self.finding(
             "error",
@@ -53,11 +47,7 @@ class InplaceModified(Rule):
             sites=present(
                 operation_site(saved.operation, "saved", held),
                 written,
-                site(
-                    failure.stack,
-                    "raised",
-                    f"{through}needs version {saved.version}{caller}",
-                ),
+                site(failure.stack, "raised", f"{through}needs version {saved.version}{caller}"),
             ),
             parameters=[saved.parameter.name] if saved.parameter else [],
             losses=[term.name for term in failure.terms],
@@ -82,24 +72,22 @@ class InplaceModified(Rule):
 
     def _name(self, failure: events.Spoiled) -> str:
         saved, write = failure.saved, failure.write
-        if write and write.stack.levels and not (saved.parameter or saved.is_buffer or write.through_view):
-            if not write.stack.passes("/torch/nn/") and (name := rewrites.written_name(write.stack.levels[-1])):
-                is_whole = (write.operation != "__setitem__" and saved.node != "CopySlices") or saved.slot.startswith(
-                    "result"
-                )
-                return saved.name or (name if is_whole else f"a part of {name}")
+        if write and not (saved.parameter or saved.is_buffer or write.through_view or write.stack.passes("/torch/nn/")):
+            if name := write_rewrites.written_name(write.stack.innermost):
+                is_indexed = write.operation == "__setitem__" or saved.node == "CopySlices"
+                return saved.name or (f"a part of {name}" if is_indexed and not saved.is_result else name)
         return saved_name(saved)
 
     def _writer(self, write: events.Write | None) -> str:
         if write is None:
             return "a write that the probe did not see"
         if write.optimizer is not None:
-            return f"{self.session.name_of(write.optimizer)}.step()"
+            return self.session.step_of(write.optimizer)
         if write.operation == "broadcast":
             return "DistributedDataParallel's broadcast of buffers"
         if _is_module_option(write):
             return f"{write.module} (inplace=True)"
-        text = text_at(write.stack.levels[-1], 200) if write.stack.levels else ""
+        text = text_at(write.stack.innermost, 200)
         if write.operation == "__setitem__" and 0 < len(text) <= 30:
             return f"the assignment to {text}"
         return f"`{text}`" if 0 < len(text) <= 36 else f"{operation_name(write.operation)} on {where(write.stack)}"
@@ -121,23 +109,25 @@ class InplaceModified(Rule):
         move = f"move {where_beside(write.stack, failure.stack)} after {call}"
         if saved.parameter is not None:
             return [f"change {name} only between a backward() and the next forward: {move}"]
-        line = write.stack.levels[-1] if write.stack.levels else None
-        rewritten = (
-            rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view) if line else None
-        )
+        line = write.stack.innermost
+        rewritten = write_rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view)
         copy = self._copy_at_save(saved, name, write)
         if line and rewritten and _is_forward_hook(write, line):
-            return [with_code("let the hook return a new tensor", f"{rewritten}\nreturn {rewrites.written_name(line)}")]
-        lasts = saved.is_buffer or write.thread or (line and "." in (rewrites.written_name(line) or ""))
-        if write.stack.passes("/torch/nn/") or lasts or not rewritten or (line and rewrites.only_for_effect(line)):
+            return [
+                with_code(
+                    "let the hook return a new tensor", f"{rewritten}\nreturn {write_rewrites.written_name(line)}"
+                )
+            ]
+        lasts = saved.is_buffer or write.thread or "." in (write_rewrites.written_name(line) or "")
+        if write.stack.passes("/torch/nn/") or lasts or not rewritten or write_rewrites.only_for_effect(line):
             is_one_line = where_beside(write.stack, failure.stack) == where_beside(failure.stack, write.stack)
             return [copy] if write.module or is_one_line else [copy, f"or {move}"]
         if write.stack.library:
             return [copy, with_code("or have the library make a new tensor", rewritten)]
         repairs = [with_code("make a new tensor, and leave the saved one as it is", rewritten)]
-        if write.through_view and "\n" in copy and not (line and rewrites.writes_to_argument(line)):
+        if write.through_view and "\n" in copy and not write_rewrites.writes_to_argument(line):
             return [copy, f"or, if the tensor behind the view is not meant to change, {repairs[0]}"]
-        if write.through_view or (line and rewrites.writes_to_argument(line)):
+        if write.through_view or write_rewrites.writes_to_argument(line):
             repairs.append(f"if other code is meant to see the change, {copy}")
         return repairs
 
@@ -145,12 +135,12 @@ class InplaceModified(Rule):
         if saved.operation is None:
             return "give the operation that saves it a clone()"
         levels = [line for line in saved.operation.stack.levels if line.origin is Origin.USER]
-        if saved.slot.startswith("result"):
+        if saved.is_result:
             code = rewrites.with_result_cloned(levels[-1]) if levels and not saved.operation.stack.library else None
             return with_code(
                 f"pass on a clone() of what {saved.operation.module or where(saved.operation.stack)} saves", code
             )
-        written = rewrites.written_name(write.stack.levels[-1]) if write.stack.levels else None
+        written = write_rewrites.written_name(write.stack.innermost)
         for line in reversed(levels):
             for candidate in filter(None, (written, name, f"self.{name.rpartition('.')[2]}")):
                 if code := rewrites.with_method(line, candidate, "clone"):
@@ -158,7 +148,7 @@ class InplaceModified(Rule):
         return f"let {where(saved.operation.stack)} save a clone() of {name}"
 
     def _reorder(self, failure: events.Spoiled, optimizer: events.Optimizer) -> list[str]:
-        backward, loss, step = failure.backward, loss_of(failure.backward), f"{self.session.name_of(optimizer)}.step()"
+        backward, loss, step = failure.backward, loss_of(failure.backward), self.session.step_of(optimizer)
         earlier = failure.reuse
         if earlier and earlier.link and earlier.earlier.stack.levels == backward.stack.levels:
             return [reuse.detach_carried(earlier), "then remove retain_graph=True, which only hid this"]
@@ -167,10 +157,11 @@ class InplaceModified(Rule):
         repairs = []
         safe = [parameter for parameter in failure.safe if optimizer not in parameter.owners and not parameter.is_input]
         whole = [p for p in safe if p.module is None or set(p.module.root.all_parameters()) <= set(safe)]
-        line = backward.stack.levels[-1] if backward.stack.levels else None
         if safe and backward.accumulates:
             inputs = inputs_code(whole or safe)
-            code = (line and rewrites.with_keyword(line, "inputs", inputs)) or f"{loss}.backward(inputs={inputs})"
+            code = (
+                rewrites.with_keyword(backward.stack.innermost, "inputs", inputs) or f"{loss}.backward(inputs={inputs})"
+            )
             repairs.append(f"if {loss} is meant for {summary(whole or safe)} alone:\n{code}")
         start = "otherwise " if repairs else ""
         repairs.append(
@@ -207,5 +198,5 @@ def _is_forward_hook(write: events.Write, line: Line) -> bool:
     """Whether the write is a hook's, to the output that it was handed."""
     caller = next((after for before, after in itertools.pairwise(write.stack) if before is line), None)
     code = line.code.code
-    is_output = code.co_argcount > 2 and rewrites.written_name(line) == code.co_varnames[code.co_argcount - 1]
-    return caller is not None and caller.origin is Origin.TORCH and is_output and rewrites.only_for_effect(line)
+    is_output = code.co_argcount > 2 and write_rewrites.written_name(line) == code.co_varnames[code.co_argcount - 1]
+    return caller is not None and caller.origin is Origin.TORCH and is_output and write_rewrites.only_for_effect(line)

@@ -2,9 +2,10 @@ from __future__ import annotations
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
+from autograd_probe.analysis.error_paths import cut_path
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.wording import names_of, present, site, summary, where
-from autograd_probe.report import Finding, PathNode
+from autograd_probe.report import Finding
 
 
 class NoGradPath(Rule):
@@ -35,21 +36,14 @@ class NoGradPath(Rule):
         )
         if cut.kind == "frozen" and place is None:
             finding.notes.append("they were frozen before the block; widen it to see where")
-        finding.path = [
-            PathNode(0, "loss", name, site=raised, next=[1]),
-            PathNode(1, "cut", cut_wording.cause(cut), f"hides {behind}", place),
-        ]
+        finding.path = cut_path(name, raised, cut_wording.cause(cut), behind, place)
         return finding
 
     def _without_cause(self, failure: events.NoHistory, name: str) -> Finding:
         if failure.is_input:
-            message, repair = (
-                f"{name} does not require grad",
-                f"call {failure.name or 'its '}.requires_grad_() before the forward",
-            )
+            message = f"{name} does not require grad"
+            repair = f"call {failure.name}{'.' if failure.name else ''}requires_grad_() before the forward"
         else:
             message = f"{name} has no history, and nothing that requires grad went into it inside the block"
             repair = "widen the block to include the forward; if it does, check that the loss uses the model's output"
-        return self.finding(
-            "error", message, sites=present(site(failure.stack, "raised")), help=[repair.replace("its .", "")]
-        )
+        return self.finding("error", message, sites=present(site(failure.stack, "raised")), help=[repair])

@@ -38,7 +38,7 @@ class NonfiniteGradient(Rule):
             self.report_once(None, lambda: self._finding(found, update))
 
     def _finding(self, found: events.NonfiniteGradient, step: events.Step | events.HandUpdate) -> Finding:
-        who = f"{self.session.name_of(step.optimizer)}.step()" if isinstance(step, events.Step) else "an update by hand"
+        who = self.session.step_of(step.optimizer) if isinstance(step, events.Step) else "an update by hand"
         message, origin = f"{who} applied NaN or infinity to {summary(found.parameters)}", found.origin
         if isinstance(step, events.Step) and step.skipped:
             message = f"the scaler keeps skipping {who}: the gradient is not finite even at a scale below 1"

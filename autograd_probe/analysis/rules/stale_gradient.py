@@ -20,7 +20,7 @@ class StaleGradient(Rule):
         step = event.step
         for deposit in event.deposits:
             earlier = deposit.step
-            if earlier is None or getattr(step, "skipped", False) or getattr(earlier, "skipped", False):
+            if earlier is None or step.skipped or earlier.skipped:
                 continue
             # An update by hand may take several operations, so it is stale only beside a newer deposit.
             if isinstance(step, events.Step) or any(other.step is None for other in event.deposits):
@@ -53,7 +53,7 @@ class StaleGradient(Rule):
         part, losses = summary(parameters), [root.name for root in deposit.call.flow.roots]
         who, repair = f"the update on {where(step.stack)}", f"set .grad to None for {part} after the update"
         if isinstance(step, events.Step):
-            who = f"{self.session.name_of(step.optimizer)}.step()"
+            who = self.session.step_of(step.optimizer)
             repair = (
                 "clear all that it owns between any two of its steps, "
                 f"such as after {where(step.stack)}:\n{spelled(step.optimizer)}.zero_grad()"

@@ -7,6 +7,8 @@ from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.wording import names_of, present, site, summary
 from autograd_probe.report import Finding
 
+_OR_AUTOCAST = ", or keep the weights in float32 and compute under autocast"
+
 
 class UnchangedWeights(Rule):
     code = "unchanged-weights"
@@ -23,16 +25,9 @@ class UnchangedWeights(Rule):
             if parameters := self.session.unignored(self.code, event.parameters):
                 yield self.finding(
                     "note",
-                    f"the latest {self.session.name_of(optimizer)}.step() left "
+                    f"the latest {self.session.step_of(optimizer)} left "
                     f"{summary(parameters)} unchanged, although it had a gradient",
                     sites=present(site(event.stack, "step", f"its update is too small for {event.dtype}")),
                     parameters=names_of(parameters),
-                    help=[
-                        "raise the learning rate"
-                        + (
-                            ""
-                            if event.dtype in ("float32", "float64")
-                            else ", or keep the weights in float32 and compute under autocast"
-                        )
-                    ],
+                    help=["raise the learning rate" + ("" if event.dtype in ("float32", "float64") else _OR_AUTOCAST)],
                 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from autograd_probe import events
 from autograd_probe.analysis.intent import Intent
 from autograd_probe.analysis.ledger import Applied, Call, Deposit
-from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.rules import NewFlow, Rule
 from autograd_probe.analysis.schedule import schedule
 from autograd_probe.analysis.wording import names_of, present, site, summary
 from autograd_probe.report import Finding
@@ -27,12 +27,12 @@ class UnexpectedFlow(Rule):
     def on_introduced(self, event: events.Introduced) -> None:
         self.intent.forget_targets()
 
-    def on_backward(self, event: events.Backward) -> None:
-        if self.session.expect and event.outer is None:
-            self.intent.note(event)
+    def on_new_flow(self, event: NewFlow) -> None:
+        if self.session.expect and event.backward.outer is None:
+            self.intent.note(event.backward)
 
     def on_applied(self, event: Applied) -> None:
-        if self.session.expect and not getattr(event.step, "skipped", False):
+        if self.session.expect and not event.step.skipped:
             self._judge(event.parameters, event.deposits, event.step)
 
     def _judge(self, parameters: Sequence[events.Parameter], deposits: Sequence[Deposit], step: Update) -> None:
@@ -67,7 +67,7 @@ class UnexpectedFlow(Rule):
         parameters = self.session.unignored(self.code, strays)
         if not parameters:
             return None
-        who = f"{self.session.name_of(step.optimizer)}.step()" if isinstance(step, events.Step) else "an update"
+        who = self.session.step_of(step.optimizer) if isinstance(step, events.Step) else "an update"
         verdict = f"{who} applied {key} to" if step else f"{key} left gradient on"
         return self.finding(
             "warning",

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from autograd_probe import events
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.rules.unreached_parameter import UnreachedParameter
-from autograd_probe.analysis.wording import counted, inputs_code, names_of, present, site, spelled, summary
+from autograd_probe.analysis.wording import inputs_code, names_of, present, site, spelled, summary
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
+from autograd_probe.words import counted
 
 Reason = tuple[str, Stack | None, events.Optimizer]
 
@@ -58,9 +59,7 @@ class UnownedParameter(Rule):
         """Why it looks unintended."""
         optimizer = max(optimizers, key=lambda each: each.built.serial if each.built else 0)
         built = optimizer.built.serial if optimizer.built else 0
-        lineage = [parameter.module] if parameter.module else []
-        while lineage and lineage[-1].parent:
-            lineage.append(lineage[-1].parent)
+        lineage = parameter.lineage()
         if in_tree and not all(module.registered for module in lineage):
             return "unregistered", None, optimizer
         attached = [parameter.attached, *(module.attached for module in lineage)]

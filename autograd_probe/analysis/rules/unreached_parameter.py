@@ -1,15 +1,15 @@
 from __future__ import annotations
 
 import collections
-import weakref
 from collections.abc import Iterator
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
-from autograd_probe.analysis.rules import Rule
+from autograd_probe.analysis.rules import NewFlow, Rule
 from autograd_probe.analysis.rules.dead_loss import DeadLoss
-from autograd_probe.analysis.wording import counted, listed, names_of, present, site, spelled, summary
+from autograd_probe.analysis.wording import listed, names_of, present, site, spelled, summary
 from autograd_probe.report import Finding
+from autograd_probe.words import counted
 
 
 class UnreachedParameter(Rule):
@@ -20,14 +20,11 @@ class UnreachedParameter(Rule):
         self._waiting: dict[events.Parameter, events.Step] = {}
         self._served: set[events.Parameter] = set()
         self._cuts: dict[events.Parameter, events.Cut] = {}
-        self._seen: weakref.WeakSet[events.Flow] = weakref.WeakSet()
 
-    def on_backward(self, event: events.Backward) -> None:
-        if event.flow not in self._seen:
-            self._seen.add(event.flow)
-            for share in event.flow.shares:
-                for parameter in share.parameters if share.cut else ():
-                    assert share.cut
+    def on_new_flow(self, event: NewFlow) -> None:
+        for share in event.backward.flow.shares:
+            if share.cut:
+                for parameter in share.parameters:
                     self._cuts.setdefault(parameter, share.cut)
 
     def on_deposited(self, event: events.Deposited) -> None:
@@ -99,7 +96,4 @@ class UnreachedParameter(Rule):
 
 
 def _container_of(parameter: events.Parameter) -> events.Module | None:
-    module = parameter.module
-    while module is not None and not module.is_container:
-        module = module.parent
-    return module
+    return next((module for module in parameter.lineage() if module.is_container), None)

@@ -16,21 +16,15 @@ class UntrackedWrite(Rule):
 
     def _finding(self, event: events.UntrackedWrite) -> Finding:
         saved, write, call = event.saved, event.write, call_of(event.backward)
-        name, saved_at = (
-            saved_name(saved),
-            where(saved.operation.stack if saved.operation else None, event.backward.stack),
-        )
+        name = saved_name(saved)
+        saved_at = where(saved.operation.stack if saved.operation else None, event.backward.stack)
         if write is None:
-            writer, why = (
-                "something other than torch",
-                "no torch call made the change; NumPy or an extension may share the memory",
-            )
+            writer = "something other than torch"
+            why = "no torch call made the change; NumPy or an extension may share the memory"
             repair = f"give {saved_at} a tensor of its own: clone() it, or copy the array before from_numpy()"
         else:
             writer = (
-                f"{self.session.name_of(write.optimizer)}.step()"
-                if write.optimizer
-                else where(write.stack, event.backward.stack)
+                self.session.step_of(write.optimizer) if write.optimizer else where(write.stack, event.backward.stack)
             )
             why = "a fused step, or one that writes to .data," if write.optimizer else "a write through .data"
             why = f"{why} leaves the version counter alone, so torch can't tell"

@@ -2,9 +2,10 @@ from __future__ import annotations
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
+from autograd_probe.analysis.error_paths import cut_path
 from autograd_probe.analysis.rules import Rule
 from autograd_probe.analysis.wording import listed, loss_of, names_of, operation_site, present, site, summary, where
-from autograd_probe.report import Finding, PathNode
+from autograd_probe.report import Finding
 
 
 class UnusedInput(Rule):
@@ -45,8 +46,5 @@ class UnusedInput(Rule):
                 finding.help.insert(0, "widen the block to include the forward, to see where the path was cut")
         if len(finding.sites) > 1:
             cause = cut_wording.cause(failure.cuts[0]) if failure.cuts else "a new tensor"
-            finding.path = [
-                PathNode(0, "loss", output, site=finding.sites[-1], next=[1]),
-                PathNode(1, "cut", cause, f"hides {name}", finding.sites[0]),
-            ]
+            finding.path = cut_path(output, finding.sites[-1], cause, name, finding.sites[0])
         return finding

@@ -1,14 +1,14 @@
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 
 from autograd_probe import events
-from autograd_probe.analysis.rules import Rule
-from autograd_probe.analysis.wording import counted, operation_site, present
+from autograd_probe.analysis.rules import NewFlow, Rule
+from autograd_probe.analysis.wording import operation_site, present
 from autograd_probe.report import Finding
 from autograd_probe.source.holders import ranked_holders
 from autograd_probe.source.lines import Stack
+from autograd_probe.words import counted
 
 
 class UnusedLoss(Rule):
@@ -18,15 +18,12 @@ class UnusedLoss(Rule):
     def setup(self) -> None:
         self._made: dict[Stack, events.Operation] = {}
         self._reached: set[Stack] = set()
-        self._seen: weakref.WeakSet[events.Flow] = weakref.WeakSet()
 
     def on_criterion(self, event: events.Criterion) -> None:
         self._made[event.operation.stack] = event.operation
 
-    def on_backward(self, event: events.Backward) -> None:
-        if event.flow not in self._seen:
-            self._seen.add(event.flow)
-            self._reached.update(event.flow.criteria)
+    def on_new_flow(self, event: NewFlow) -> None:
+        self._reached.update(event.backward.flow.criteria)
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         if self.session.has_failed or not self.session.losses.any_backward:

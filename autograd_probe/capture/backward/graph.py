@@ -83,8 +83,8 @@ class Graph:
             found[number] = any(found[child] or child in wanted for child in self.children[number])
         return found
 
-    def below(self, *starts: int) -> list[int]:
-        found, seen = list(starts), set(starts)
+    def below(self, *starts: int, avoiding: Iterable[int] = ()) -> list[int]:
+        found, seen = list(starts), {*starts, *avoiding}
         for number in found:
             fresh = [child for child in dict.fromkeys(self.children[number]) if child not in seen]
             seen.update(fresh)

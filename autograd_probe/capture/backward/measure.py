@@ -27,7 +27,7 @@ MOST_BYTES = 4 * 2**30  # of gradients held at once, for the cosines
 _EFFECTS = frozenset({"backward", "grad", "print", "append", "extend", "update", "pop", "write", "distributed", "dist"})
 _HOOKS_MUTED = "gradient hooks were muted while measuring, so the norms leave out any change that they make"
 
-Gradients = dict[int, Tensor]  # by the variable's position
+TermGradients = dict[int, Tensor]  # by the variable's position
 
 
 class Measure(Part):
@@ -101,7 +101,7 @@ class Measure(Part):
             for term in (term for share in shares for term in share.terms):
                 reach[term].append(position)
         size = sum(graph.variables[position].nbytes for positions in reach.values() for position in positions)
-        held: dict[events.Term, Gradients] = {}
+        held: dict[events.Term, TermGradients] = {}
         for number, root in enumerate(plan.flow.roots):
             scale = _scaler_factor(run, graph.roots[number])
             for term in (term for term in root.family() if reach.get(term)):
@@ -143,7 +143,7 @@ class Measure(Part):
         self.recorder.emit(events.UnchangedWeights(record, step.stack, [parameter for parameter, _ in same], dtype))
 
 
-def _gradients(run: Run, root: int, term: events.Term, positions: list[int], scale: float) -> Gradients:
+def _gradients(run: Run, root: int, term: events.Term, positions: list[int], scale: float) -> TermGradients:
     """The whole loss is run backward with the ways into all other terms shut, so that weights apply as they do."""
     assert run.graph and run.plan
     graph, bit = run.graph, 1 << run.plan.finest.index(term)
@@ -174,7 +174,7 @@ def _shut(positions: set[int], results: tuple[Tensor | None, ...], _: object) ->
 
 
 def _add_products(
-    run: Run, result: events.Measured, held: dict[events.Term, Gradients], terms: list[events.Term]
+    run: Run, result: events.Measured, held: dict[events.Term, TermGradients], terms: list[events.Term]
 ) -> None:
     """The norm of a sum of terms follows from the dot products of its parts."""
     finest = {term: [part for part in term.family() if part in held] for term in terms}

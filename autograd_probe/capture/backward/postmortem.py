@@ -75,7 +75,7 @@ class Postmortem(Part):
         if not suspects:
             return None
         trace = self.tensors.trace(suspects[0]) or Trace()
-        self.recorder.names.name_all_in(trace.fed | trace.frozen)
+        self.recorder.parameters.name_all_in(trace.fed | trace.frozen)
         cuts = [] if is_input and not trace.cuts else self._ranked(trace.cuts) or list(self._other_causes(trace))
         return events.NoHistory(run.stack, self._name(suspects[0], trace, run.stack), cuts, is_input)
 
@@ -94,7 +94,7 @@ class Postmortem(Part):
             leaves = self.tensors.leaves_in(trace.frozen)
             owned = [leaf for leaf in leaves if leaf.record and leaf.record.owners]
             stacks = [leaf.frozen_at for leaf in owned or leaves if leaf.frozen_at]
-            sources = self.recorder.names.parameters_in(trace.frozen)
+            sources = self.recorder.parameters.in_mask(trace.frozen)
             yield events.Cut("frozen", stacks[-1] if stacks else None, "requires_grad", sources)
         elif trace.constant:
             yield events.Cut("constant", trace.constant, "tensor")
@@ -115,7 +115,7 @@ class Postmortem(Part):
         output, wanted = Trace(), Trace()
         combine(output, self.tensors.traces(t for t in run.outputs if isinstance(t, Tensor)))
         combine(wanted, self.tensors.traces(unused))
-        parameters = self.recorder.names.parameters([t for t in unused if self.tensors.known_leaf(t) and t.is_leaf])
+        parameters = self.recorder.parameters.of([t for t in unused if self.tensors.known_leaf(t) and t.is_leaf])
         parameters = [parameter for parameter in parameters if not parameter.is_input]
         made: Op | None = grad_fn_of(unused[0]).metadata.get(OP) if grad_fn_of(unused[0]) else None
         taints = [

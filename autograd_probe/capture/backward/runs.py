@@ -143,7 +143,7 @@ class Backward(Part):
             if leaf.record is None and (leaf.is_parameter or run.outer is None)
         ]
         if unnamed:
-            recorder.names.parameters(unnamed)
+            recorder.parameters.of(unnamed)
         recorder.names.provisional.clear()
         recorder.optimizers.introduce_new()
         wanted = [graph.index[node] for node in targets if node in graph.index] if targets else None
@@ -173,7 +173,7 @@ class Backward(Part):
         for plan in plans:
             if plan.signature == signature:
                 return plan
-        if outer is None and run.stack.levels and not run.stack.levels[-1].code.text:
+        if outer is None and run.stack.lacks_source:
             self.recorder.arithmetic.label(None, run.stack)
         planner = Planner(self.recorder, graph, run.leaves, targets)
         if outer is None:

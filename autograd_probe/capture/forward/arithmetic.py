@@ -77,7 +77,7 @@ class Arithmetic(Part):
         cuts = self.recorder.cuts
         if call.kind.role is not Role.SUM or cuts.through_python(call.stack) is None:
             return None
-        at = expression_at(call.stack.levels[-1])
+        at = expression_at(call.stack.innermost)
         operands: list[ast.expr] = []
         match at and at[1]:
             case ast.BinOp(left=left, right=right):
@@ -110,14 +110,13 @@ class Arithmetic(Part):
     def label(self, frame: FrameType | None, stack: Stack) -> bool:
         """Note the keys and slots under which containers hold terms; the source shows only literal ones."""
         found = False
-        without_source = bool(stack.levels) and not stack.levels[-1].code.text
         for name, value, is_field in variables.nearby(frame):
             if isinstance(value, dict):
                 entries = [(key, item, True) for key, item in _latest(value) if isinstance(key, str)]
             elif type(value) in (list, tuple) and len(value) <= MOST_SLOTS:
                 entries = [(f"{name}[{index}]", item, False) for index, item in enumerate(value)]
             else:
-                entries = [(name, value, True)] if without_source or is_field else []
+                entries = [(name, value, True)] if stack.lacks_source or is_field else []
             for label, item, is_key in entries:
                 op = _op_of(item)
                 if op is not None and (op.label is None or (is_key and not op.label[1])):

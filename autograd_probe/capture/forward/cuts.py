@@ -187,7 +187,7 @@ class Cuts(Part):
             self.tensors.remember(result, trace)
 
     def described(self, taint: Taint) -> events.Cut:
-        sources = self.recorder.names.parameters_in(taint.fed)
+        sources = self.recorder.parameters.in_mask(taint.fed)
         return events.Cut(taint.kind, taint.stack, taint.operation, sources, taint.at, taint.from_many)
 
 

@@ -17,7 +17,7 @@ from autograd_probe.capture.forward.functions import Kind
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.naming import variables
-from autograd_probe.capture.naming.names import Known
+from autograd_probe.capture.naming.names import KnownModule
 from autograd_probe.capture.naming.trees import parameters_of
 from autograd_probe.capture.records import OP, Op, next_serial
 from autograd_probe.capture.tensors import tensors_within
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from autograd_probe.capture.forward.operations import Call
 
 # The thread's base, running module and record before the call; the call as an operation; the mode's depth; the record
-Entered = tuple[Stack | None, nn.Module | None, events.Module | None, "Call | None", int | None, Known | None]
+Entered = tuple[Stack | None, nn.Module | None, events.Module | None, "Call | None", int | None, KnownModule | None]
 
 
 class Modules(Part):
@@ -71,7 +71,7 @@ class Modules(Part):
             recorder.fault(error)
             return base, running, record, None, None, None
 
-    def _enter_outermost(self, module: nn.Module, known: Known | None, stack: Stack) -> Known | None:
+    def _enter_outermost(self, module: nn.Module, known: KnownModule | None, stack: Stack) -> KnownModule | None:
         recorder = self.recorder
         if internals.transform_level() is not None or internals.compile_context():
             return known
@@ -85,7 +85,7 @@ class Modules(Part):
         return known
 
     def _enter_unseen(
-        self, module: nn.Module, known: Known, stack: Stack, frame: FrameType, arguments: object
+        self, module: nn.Module, known: KnownModule, stack: Stack, frame: FrameType, arguments: object
     ) -> tuple[Call | None, int | None]:
         """Compiled code hides its operations, and a transformer takes its fast path only where there is no mode.
 
@@ -128,7 +128,7 @@ class Modules(Part):
                 internals.insert_mode(self.recorder.mode, depth)
 
     @guarded
-    def _leave_ddp(self, known: Known, result: object, error: BaseException | None) -> None:
+    def _leave_ddp(self, known: KnownModule, result: object, error: BaseException | None) -> None:
         assert self.thread.base is not None
         self.recorder.distributed.leave(known.module(), known.record, self.thread.base, result, error)
 

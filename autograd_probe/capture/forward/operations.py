@@ -136,11 +136,9 @@ class Operations(Part):
         written = []
         if call.versions and (versions := versions_of(call.inputs)) != call.versions:
             written = recorder.writes.note(call, call.versions, versions, serial)
-        op = None
-        plain = False
-        for tensor in (
-            outputs if not written or (outputs and outputs[0] is written[-1] is written[0]) else (*outputs, *written)
-        ):
+        op, plain = None, False
+        is_own_result = not written or (outputs and outputs[0] is written[0] is written[-1])
+        for tensor in outputs if is_own_result else (*outputs, *written):
             if not tensor.requires_grad:
                 plain = True
             elif last != call.first and (node := grad_fn_of(tensor)) is not None:
@@ -204,7 +202,7 @@ class Operations(Part):
                 continue
             leaves += (leaf,)
             if leaf.record is None and not leaf.searched:
-                self.recorder.names.ask_running_module(leaf)
+                self.recorder.parameters.ask_running_module(leaf)
         op.fed, op.last, op.oldest, op.earliest_operand = fed, nearest, oldest, earliest
         op.frozen, op.cuts, op.leaves = frozen, cuts, leaves
         self.complete(op, output, last, serial)

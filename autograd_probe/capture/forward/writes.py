@@ -156,19 +156,14 @@ def spoiler(stored: Stored, version: int, serial: int) -> Write | None:
 def fingerprint(stored: Stored, part: Tensor | None = None) -> object:
     """Equal for equal bytes, of the storage or of a part of it; None where they can't be read."""
     storage = stored()
-    if (
-        storage is not None
-        and part is not None
-        and not part.is_nested
-        and extent_of(part) is None
-        and _has_memory(storage)
-    ):
-        if storage.nbytes() and type(part) is Tensor:  # it has gaps, as a column does
-            with internals.undispatched():
-                part = part.detach().contiguous()
-            storage = part.untyped_storage()
-    extent = (0, storage.nbytes()) if storage is not None and part is None else part is not None and extent_of(part)
-    if storage is None or not extent or not _has_memory(storage) or extent[1] > storage.nbytes():
+    if storage is None or not _has_memory(storage):
+        return None
+    extent = (0, storage.nbytes()) if part is None else extent_of(part)
+    if extent is None and type(part) is Tensor and not part.is_nested and storage.nbytes():  # it has gaps, as a column
+        with internals.undispatched():
+            part = part.detach().contiguous()
+        storage, extent = part.untyped_storage(), extent_of(part)
+    if extent is None or extent[1] > storage.nbytes():
         return None
     try:
         with internals.undispatched():

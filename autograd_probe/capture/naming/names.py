@@ -1,11 +1,11 @@
-"""Gives modules, parameters and optimizers the names that they have in the user's code."""
+"""Gives modules and optimizers the names that they have in the user's code."""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from autograd_probe import events
@@ -15,16 +15,15 @@ from autograd_probe.capture.guard import Part, in_bulk
 from autograd_probe.capture.naming import variables
 from autograd_probe.capture.naming.trees import family, holds, members_of, parameters_of
 from autograd_probe.capture.naming.variables import PASSING, Variable
-from autograd_probe.capture.records import Leaf
-from autograd_probe.capture.tensors import shape_of
-from autograd_probe.source.lines import Origin, Stack
-from autograd_probe.source.syntax import text_at
+from autograd_probe.source.lines import Origin
+
+T = TypeVar("T")
 
 SEARCHES_FOR_A_NAME = 8
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Known:
+class KnownModule:
     """A module's record, with what each of its calls needs to know."""
 
     def __init__(self, module: nn.Module, record: events.Module) -> None:
@@ -40,22 +39,19 @@ class Known:
 
 class Names(Part):
     def setup(self) -> None:
-        self.modules: dict[int, Known] = {}
+        self.modules: dict[int, KnownModule] = {}
         self._own_names: dict[int, str] = {}
-        self._roots: list[Known] = []
-        self._misses = 0
+        self._roots: list[KnownModule] = []
         # Named after its class while it was being built, and until the first backward open to a better name
         self.provisional: dict[events.Module, int] = {}
         self.unconfirmed: set[events.Module] = set()  # named by an earlier block, and not yet called in this one
         self.chosen: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self._known_by_name: dict[str, Known] = {}
-        self._parameters: dict[str, events.Parameter] = {}
-        self._leaves: dict[events.Parameter, Leaf] = {}
+        self._known_by_name: dict[str, KnownModule] = {}
         self._attached: dict[int, tuple[weakref.ref[nn.Module], events.Change]] = {}
 
     def inherit(self, earlier: Names) -> None:
         self.modules, self.chosen, self._known_by_name = earlier.modules, earlier.chosen, earlier._known_by_name
-        self._parameters, self._leaves, self._roots = earlier._parameters, earlier._leaves, earlier._roots
+        self._roots = earlier._roots
         self.unconfirmed = {known.record for known in self._roots}
 
     def are_all_alive(self) -> bool:
@@ -64,24 +60,20 @@ class Names(Part):
     def _drop(self, root: events.Module) -> None:
         """A module that has had no part in this block's backwards gives up its names."""
         self.provisional.pop(root, None)
-        self.tensors.made += 1
         self._roots = [known for known in self._roots if known.record is not root]
         self.modules = {key: known for key, known in self.modules.items() if known.record.root is not root}
         self._known_by_name = {
             name: known for name, known in self._known_by_name.items() if known.record.root is not root
         }
-        for parameter in root.all_parameters():
-            self._parameters.pop(parameter.name, None)
-            if leaf := self._leaves.pop(parameter, None):
-                leaf.record = None
+        self.recorder.parameters.drop(root)
 
     # Modules
 
-    def known(self, module: nn.Module) -> Known | None:
+    def known(self, module: nn.Module) -> KnownModule | None:
         known = self.modules.get(id(module))
         return known if known is not None and known.module() is module else None
 
-    def module(self, module: nn.Module) -> Known | None:
+    def module(self, module: nn.Module) -> KnownModule | None:
         """None for a module that holds no parameter and is not part of one that does."""
         if known := self.known(module):
             root = known.record.root
@@ -99,11 +91,11 @@ class Names(Part):
         candidates = [v for v in found if issubclass(type(v.value), nn.Module)]
         owners = [v for v in candidates if holds(v.value, module)]
         if not owners and not known:  # such as model[:2], which is new and whose layers are not
-            for variable in sorted(candidates, key=self._preference):
+            for variable in sorted(candidates, key=self.preference):
                 if parameters <= {id(tensor) for _, tensor in parameters_of(variable.value)}:
-                    self._adopt_root(variable, found)
+                    self.adopt_root(variable, found)
                     return None
-        self._adopt_root(min(owners, key=self._preference, default=Variable(PASSING, "self", module, None)), found)
+        self.adopt_root(min(owners, key=self.preference, default=Variable(PASSING, "self", module, None)), found)
         return self.known(module)
 
     def _search(self, wanted: object) -> list[Variable]:
@@ -113,7 +105,7 @@ class Names(Part):
             found += [v._replace(rank=PASSING + 1 + v.rank) for v in variables.search(Origin.LIBRARY, depth=2)]
         return found
 
-    def _preference(self, variable: Variable) -> tuple[bool, bool, int, int]:
+    def preference(self, variable: Variable) -> tuple[bool, bool, int, int]:
         module = variable.value
         return not self._chosen(module), variable.name == "self", variable.rank, -sum(1 for _ in family(module))
 
@@ -122,7 +114,7 @@ class Names(Part):
         return name if reference is not None and reference() is subject else None
 
     @in_bulk
-    def _adopt_root(self, root: Variable, found: list[Variable]) -> None:
+    def adopt_root(self, root: Variable, found: list[Variable]) -> None:
         own = {id(v.value): v for v in found if issubclass(type(v.value), nn.Module)}
         self._own_names = {key: v.name for key, v in own.items() if v.rank == variables.ASSIGNED and v.name != "self"}
         known = self.known(root.value)
@@ -162,7 +154,7 @@ class Names(Part):
             record.type, record.is_container = type(module).__name__, isinstance(module, _CONTAINERS[:2])
             reference, change = self._attached.pop(id(module), (None, None))
             record.attached = change if reference is not None and reference() is module else None
-            known = self.modules[id(module)] = self._known_by_name[name] = Known(module, record)
+            known = self.modules[id(module)] = self._known_by_name[name] = KnownModule(module, record)
             if known.is_ddp:
                 self.recorder.distributed.introduce(record)
             if parent is None:
@@ -171,7 +163,7 @@ class Names(Part):
         record = known.record
         for key, tensor in internals.own_parameters(module):
             if tensor.is_leaf:
-                self._bind(self.tensors.leaf(tensor), tensor, f"{record.name}.{key}", record)
+                self.recorder.parameters.bind(self.tensors.leaf(tensor), tensor, f"{record.name}.{key}", record)
         for suffix, child, registered in members_of(module):
             if id(child) not in seen and self._may_adopt(child, record):
                 element = isinstance(module, _CONTAINERS) and parent is None
@@ -191,7 +183,7 @@ class Names(Part):
 
     def _merge(self, inner: nn.Module, wrapper: events.Module, seen: set[int]) -> None:
         """A wrapper such as torch.compile's adds nothing to names."""
-        self.modules[id(inner)] = Known(inner, wrapper)
+        self.modules[id(inner)] = KnownModule(inner, wrapper)
         wrapper.type = type(inner).__name__
         self._adopt(inner, wrapper.name, wrapper.parent, seen)
 
@@ -207,109 +199,27 @@ class Names(Part):
                 if path in newer and newer[path] is not tensor:
                     self.tensors.leaf(tensor).successor = self.tensors.leaf(newer[path])
 
-    # Parameters
-
-    def _bind(self, leaf: Leaf, tensor: Tensor, name: str, module: events.Module | None) -> events.Parameter:
-        if leaf.record is not None and not leaf.record.anonymous and (leaf.record.module or module is None):
-            return leaf.record
-        record = self._parameters.get(name)
-        if record is None:
-            record = self._parameters[name] = leaf.record or events.Parameter(name)
-            record.name, record.module, record.anonymous = name, module, False
-            record.is_input = not leaf.is_parameter and module is None and not record.owners
-            if module is not None:
-                module.parameters.append(record)
-        elif (old := self._leaves.get(record)) is not None and old is not leaf and not leaf.twin:
-            if leaf.is_parameter and old.storage is not None and old.storage() is not None:
-                old.record = None  # still alive, so it needs a name of its own
-        if not leaf.twin:
-            self._leaves[record] = leaf
-            record.attached, record.frozen, record.unfrozen = leaf.attached, leaf.first_frozen, leaf.unfrozen
-        record.shape = shape_of(tensor)
-        leaf.record = record
-        self.tensors.made += 1
-        return record
-
-    def ask_running_module(self, leaf: Leaf) -> None:
-        """For a tensor that took its place during the forward: a lazy module's, or FSDP's."""
-        leaf.searched = True
-        running = self.thread.running
-        for module in family(running) if running is not None and leaf.is_parameter else ():
-            for key, tensor in internals.own_parameters(module):
-                if id(tensor) == leaf.key and (known := self.known(module)):
-                    name = f"{known.record.name}.{key}"
-                    leaf.twin = any(hasattr(type(caller), "unshard") for caller in self.recorder.modules.running())
-                    self._bind(leaf, tensor, name, known.record)
-                    return
-
-    def parameters(self, tensors: list[Tensor], fallback: list[str] | None = None) -> list[events.Parameter]:
-        """`fallback` has a name for each, in case no variable holds it."""
-        leaves = [self.tensors.leaf(tensor) for tensor in tensors]
-        if missing := [tensor for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.record is None]:
-            self._find(missing)
-            for index, (tensor, leaf) in enumerate(zip(tensors, leaves, strict=True)):
-                if leaf.record is None:
-                    name = fallback[index] if fallback else self._unnamed(leaf, tensor)
-                    self._bind(leaf, tensor, name, None).anonymous = True
-        return [leaf.record for leaf in leaves if leaf.record]
-
-    def _find(self, tensors: list[Tensor]) -> None:
-        wanted = {id(tensor) for tensor in tensors}
-        only_inputs = not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
-        searches = (
-            [(Origin.USER, 0), (Origin.USER, 2)]
-            if only_inputs
-            else [(Origin.USER, variables.DEEPEST), (Origin.LIBRARY, 2)]
-        )
-        # Inputs are new in each iteration, so a search that keeps failing is given up.
-        for origin, depth in searches[: 1 if only_inputs and self._misses >= SEARCHES_FOR_A_NAME else 2]:
-            found = variables.search(origin, depth=depth)
-            roots = [] if only_inputs else [v for v in found if issubclass(type(v.value), nn.Module)]
-            for root in sorted(roots, key=self._preference):
-                if held := wanted.intersection(id(tensor) for _, tensor in parameters_of(root.value)):
-                    self._adopt_root(root, found)
-                    wanted -= held
-            for variable in found:
-                if id(variable.value) in wanted:
-                    self._bind(self.tensors.leaf(variable.value), variable.value, variable.name, None)
-                    wanted.discard(id(variable.value))
-            if not wanted:
-                return
-        self._misses += only_inputs
-
-    def _unnamed(self, leaf: Leaf, tensor: Tensor) -> str:
-        made: Stack | None = leaf.cuts[0].stack if leaf.cuts else None
-        return (made and text_at(made.user, 40)) or ("unnamed parameter" if leaf.is_parameter else "unnamed input")
-
-    def parameters_in(self, mask: int) -> list[events.Parameter]:
-        return list({leaf.record: None for leaf in self.tensors.leaves_in(mask) if leaf.record})
-
-    def name_all_in(self, mask: int) -> None:
-        """For leaves that are not in hand, such as those behind a cut."""
-        wanted = {leaf.key: leaf for leaf in self.tensors.leaves_in(mask) if not leaf.record and not leaf.sought}
-        for leaf in wanted.values():
-            leaf.sought = True
-        if any(leaf.is_parameter for leaf in wanted.values()):
-            values = [v.value for v in variables.search(Origin.USER)]
-            held = [t for v in values if issubclass(type(v), nn.Module) for _, t in parameters_of(v)]
-            if tensors := [t for t in (*values, *held) if id(t) in wanted and issubclass(type(t), Tensor)]:
-                self._find(tensors)
-
     # Optimizers, and names that the user chooses
 
     def of_optimizer(self, optimizer: Optimizer) -> tuple[str, str]:
         """Its name, and how the code spells it."""
         named = [v for v in self._search(optimizer) if v.name != "self" and holds(v.value, optimizer)]
         best = min(named, key=lambda variable: variable.rank, default=None)
-        return self._chosen(optimizer) or (
-            best.name if best else type(optimizer).__name__
-        ), best.spelled if best else ""
+        name, spelled = (best.name, best.spelled) if best else (type(optimizer).__name__, "")
+        return self._chosen(optimizer) or name, spelled
 
     def choose(self, subject: nn.Module | Optimizer, name: str) -> None:
         self.chosen[id(subject)] = weakref.ref(subject), name
         if isinstance(subject, nn.Module) and (known := self.known(subject)):
             old = known.record.name
-            for table in (self._known_by_name, self._parameters):
-                for key in [key for key in table if key == old or key.startswith((f"{old}.", f"{old}["))]:
-                    entry = table[name + key[len(old) :]] = table.pop(key)  # type: ignore[assignment]
-                    (entry.record if isinstance(entry, Known) else entry).name = name + key[len(old) :]
+            self.recorder.parameters.rename(old, name)
+            for new, member in rename_below(self._known_by_name, old, name):
+                member.record.name = new
+
+
+def rename_below(table: dict[str, T], old: str, new: str) -> list[tuple[str, T]]:
+    """Move the entries at and below the name `old`, and return them under their new keys."""
+    keys = [key for key in table if key == old or key.startswith((f"{old}.", f"{old}["))]
+    moved = [(new + key[len(old) :], table.pop(key)) for key in keys]
+    table.update(moved)
+    return moved

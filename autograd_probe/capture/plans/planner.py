@@ -148,21 +148,21 @@ class Planner:
 
     def _note_unreached(self, plan: Plan, bit: int, finest: Finest, siblings: list[Finest]) -> None:
         """What fed the term and gets no gradient from it."""
-        value, names = Trace(), self.recorder.names
+        value, parameters = Trace(), self.recorder.parameters
         combine(value, [trace for piece in finest.pieces if (trace := piece.dead or self._top_op(piece))])
-        names.name_all_in(value.fed)
+        parameters.name_all_in(value.fed)
         taken, own = self.reached[bit], Key(1 << bit)
         passed = 0
         if value.frozen & ~taken:
             users = self._using_frozen(plan).get(bit, ())
             passed = union(leaf.fed for op in users for leaf in op.leaves if op.frozen & leaf.fed) & ~taken
-            self.shares["through", own, None] += names.parameters_in(passed)
+            self.shares["through", own, None] += parameters.in_mask(passed)
         taken |= passed
         for taint in sorted(value.cuts, key=lambda taint: taint.kind == "discrete"):
             if taint.kind != "copy" and (behind := taint.fed & ~taken):
-                self.shares["cut", own, taint] += names.parameters_in(behind)
+                self.shares["cut", own, taint] += parameters.in_mask(behind)
                 taken |= behind
-        self.shares["frozen", own, None] += names.parameters_in(value.frozen & ~taken)
+        self.shares["frozen", own, None] += parameters.in_mask(value.frozen & ~taken)
         if all(piece.dead for piece in finest.pieces) and (cuts := [t for t in value.cuts if t.kind != "copy"]):
             term = finest.term
             term.cut = self.recorder.cuts.described(cuts[0])
@@ -194,12 +194,7 @@ class Planner:
         if not weights or len(finest) < 2 and sum(len(each.pieces) for each in finest) < 2:
             return ()
         values = [piece.top for each in finest for piece in each.pieces if piece.top is not None]
-        reached, seen = list(values), set(values) | weights
-        for number in reached:
-            fresh = [child for child in graph.children[number] if child not in seen]
-            seen.update(fresh)
-            reached += fresh
-        elsewhere = set(reached)
+        elsewhere = set(graph.below(*values, avoiding=weights))
         pairs = zip(graph.accumulators, self.leaves, strict=True)
         return [leaf.record for number, leaf in pairs if number not in elsewhere and leaf.record]
 

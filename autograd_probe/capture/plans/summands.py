@@ -47,7 +47,7 @@ def _source(op: Op, call: Stack) -> tuple[Tree, Located] | None:
     depth = len(call.levels)
     if op.stack is None or not depth or len(op.stack.levels) != depth or shared_depth(op.stack, call) < depth - 1:
         return None
-    return expression_at(op.stack.levels[-1])
+    return expression_at(op.stack.innermost)
 
 
 def _as_added(piece: Piece, call: Stack) -> str:

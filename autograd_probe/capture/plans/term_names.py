@@ -10,7 +10,7 @@ from autograd_probe import events
 from autograd_probe.capture.plans.summands import summand
 from autograd_probe.capture.plans.terms import Piece, Splitter
 from autograd_probe.capture.records import Op, Trace
-from autograd_probe.source.holders import Holder, Kind, holders_of
+from autograd_probe.source.holders import Holder, HolderKind, holders_of
 from autograd_probe.source.lines import Stack, shared_depth
 from autograd_probe.source.syntax import brief, dotted, expression_at, text_at
 
@@ -64,9 +64,9 @@ class Namer:
             found = list(holders_of(op.stack, op.slot))
             if op.label:
                 depth = len(op.stack.levels) - 1 if not op.label[1] else self._depth_of_sum(piece, op)
-                found.append(Holder(op.label[0], Kind.KEY if op.label[1] else Kind.SLOT, depth, False))
+                found.append(Holder(op.label[0], HolderKind.KEY if op.label[1] else HolderKind.SLOT, depth, False))
             if op.chosen:
-                found.append(Holder(op.chosen, Kind.VARIABLE, -1, False))
+                found.append(Holder(op.chosen, HolderKind.VARIABLE, -1, False))
             whole = op.scalar or op.slot is not None
             ranked += [((0 if whole else position + 1, *h.rank[:3], position, h.kind), h) for h in found]
         if (
@@ -76,7 +76,7 @@ class Namer:
             and piece.leaf.record.is_input
             and not piece.leaf.record.anonymous
         ):
-            return [Holder(piece.leaf.record.name, Kind.VARIABLE, 0, False)]
+            return [Holder(piece.leaf.record.name, HolderKind.VARIABLE, 0, False)]
         return [holder for _, holder in sorted(ranked, key=lambda entry: entry[0])]
 
     def _depth_of_sum(self, piece: Piece, op: Op) -> int:
@@ -85,7 +85,7 @@ class Namer:
 
     def _argument(self, position: int | None) -> list[Holder]:
         """What the call of backward calls it."""
-        at = expression_at(self.call.levels[-1]) if self.call.levels else None
+        at = expression_at(self.call.innermost)
         if at is None or not isinstance(call := at[1], ast.Call):
             return []
         method = call.func if isinstance(call.func, ast.Attribute) else None
@@ -101,7 +101,7 @@ class Namer:
         text = at[0].text(subject)
         name = (dotted(subject) or "").rpartition(".")[2] or brief(text, LONGEST_NAME)
         spelled = text if dotted(subject) or isinstance(subject, (ast.Call, ast.Subscript)) else f"({text})"
-        return [Holder(name, Kind.ARGUMENT, len(self.call.levels) - 1, False, spelled)]
+        return [Holder(name, HolderKind.ARGUMENT, len(self.call.levels) - 1, False, spelled)]
 
     def _term(self, piece: Piece, holders: list[Holder]) -> events.Term:
         best = holders[0] if holders else None
@@ -112,11 +112,11 @@ class Namer:
         # A name is good at the call of backward only if it is given in that same frame.
         here = len(self.call.levels) - 1
         in_frame = stack is not None and shared_depth(stack, self.call) >= here
-        spelled = [h for h in holders if h.spelled and h.depth == here and (in_frame or h.kind is Kind.ARGUMENT)]
+        spelled = [h for h in holders if h.spelled and h.depth == here and (in_frame or h.kind is HolderKind.ARGUMENT)]
         term.spelled = spelled[0].spelled if spelled else ""
         term.summand = summand(piece, term.spelled, bearers[0] if bearers else None, self.call)
         term.subtracted = piece.negative
-        term.by_function = best is not None and best.kind is Kind.FUNCTION
+        term.by_function = best is not None and best.kind is HolderKind.FUNCTION
         term.scaled = any(op.is_scaling for op in piece.chain)
         self.pieces_of[term] = [piece]
         return term
@@ -215,7 +215,7 @@ def _stack_of(piece: Piece) -> Stack | None:
 
 def _dead_holders(trace: Trace) -> list[Holder]:
     if trace.variable:
-        return [Holder(trace.variable, Kind.VARIABLE, 0, False)]
+        return [Holder(trace.variable, HolderKind.VARIABLE, 0, False)]
     stacks = [trace.stack, *trace.before_weights] if trace.stack else []
     return next((list(found) for stack in stacks if (found := holders_of(stack))), [])
 

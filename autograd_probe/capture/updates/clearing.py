@@ -11,7 +11,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals, sites
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.naming.trees import tensors_of
-from autograd_probe.capture.updates.optimizers import Known
+from autograd_probe.capture.updates.optimizers import KnownOptimizer
 from autograd_probe.capture.updates.steps import Step
 
 
@@ -22,11 +22,8 @@ class Clearing(Part):
     ) -> tuple[int | None, list[Tensor]] | None:
         tensors = tensors_of(subject)
         self.recorder.backward.collect(tensors)
-        for known in (
-            [self.recorder.optimizers.known(subject)]
-            if isinstance(subject, Optimizer)
-            else self.recorder.optimizers.all_known()
-        ):
+        optimizers = self.recorder.optimizers
+        for known in [optimizers.known(subject)] if isinstance(subject, Optimizer) else optimizers.all_known():
             self._notice_hidden_step(known, frame)
         return internals.remove_mode(self.recorder.mode), tensors
 
@@ -57,7 +54,7 @@ class Clearing(Part):
         for known in self.recorder.optimizers.all_known():
             known.version = None
 
-    def _notice_hidden_step(self, known: Known, frame: FrameType) -> None:
+    def _notice_hidden_step(self, known: KnownOptimizer, frame: FrameType) -> None:
         """A compiled step runs no hooks. It shows as a new version of a parameter that no write accounts for."""
         optimizer = known.optimizer()
         watched = optimizer.param_groups[0]["params"][-1:] if optimizer is not None and optimizer.param_groups else []

@@ -11,8 +11,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.forward.writes import Swap, assigns_all
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.records import Gradients as Sources
-from autograd_probe.capture.records import Leaf, Stored, Trace, merged_gradients
+from autograd_probe.capture.records import Leaf, Readings, Stored, Trace, merged_gradients
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ class Gradients(Part):
         self._locate(leaf, value)
 
     def _record(self, leaf: Leaf, tensor: Tensor) -> events.Parameter:
-        return leaf.record or self.recorder.names.parameters([tensor])[0]
+        return leaf.record or self.recorder.parameters.of([tensor])[0]
 
     def _locate(self, leaf: Leaf, grad: Tensor) -> None:
         stored = self.tensors.stored(grad)
@@ -159,7 +158,7 @@ class Gradients(Part):
         mask = trace.gradients.get(self.reading, 0) & ~self._read if trace.is_gradient and trace.gradients else 0
         if mask:
             self._read |= mask
-            self.recorder.emit(events.Read(self.recorder.names.parameters_in(mask), self.reading))
+            self.recorder.emit(events.Read(self.recorder.parameters.in_mask(mask), self.reading))
 
     def is_use(self, call: Call, outputs: list[Tensor]) -> bool:
         """Taking an alias of a gradient, or changing it in place, is not yet a use of its values."""
@@ -247,7 +246,7 @@ class Gradients(Part):
             self.recorder.emit(events.HandUpdate(leaf.record, ingredients, stack, serial))
             self.updated_by_hand = True
         elif self._overwritten.get(leaf.record) is not True:
-            sources = self.recorder.names.parameters_in(source.fed & ~leaf.fed)
+            sources = self.recorder.parameters.in_mask(source.fed & ~leaf.fed)
             self._overwritten[leaf.record] = any(parameter.owners for parameter in sources)
             self.recorder.emit(events.Overwritten(leaf.record, sources))
 
@@ -262,13 +261,13 @@ class Gradients(Part):
         if swap.leaf is not None:
             self._write_parameter(swap.leaf, value, source, stack, serial)
 
-    def _ingredients(self, sources: Sources | None, target: Leaf) -> events.Ingredients:
+    def _ingredients(self, sources: Readings | None, target: Leaf) -> events.Ingredients:
         """A piece of flattened gradients is taken to be the parameter's own, where its own are among them."""
         if not sources or target.record is None:
             return ()
         if mine := [(reading, [target.record]) for reading, mask in sources.items() if mask & target.fed]:
             return mine
-        return [(reading, self.recorder.names.parameters_in(mask)) for reading, mask in sources.items()]
+        return [(reading, self.recorder.parameters.in_mask(mask)) for reading, mask in sources.items()]
 
 
 def _is_zero(grad: Tensor) -> bool:

@@ -17,7 +17,7 @@ from autograd_probe.capture.records import Leaf, next_serial
 
 
 @dataclass(eq=False)
-class Known:
+class KnownOptimizer:
     optimizer: weakref.ref[Optimizer]
     built: events.Change | None = None
     record: events.Optimizer | None = None
@@ -29,15 +29,15 @@ class Known:
 
 class Optimizers(Part):
     def setup(self) -> None:
-        self._known: dict[int, Known] = {}
-        self._by_name: dict[str, Known] = {}
-        self._unnamed: list[Known] = []
+        self._known: dict[int, KnownOptimizer] = {}
+        self._by_name: dict[str, KnownOptimizer] = {}
+        self._unnamed: list[KnownOptimizer] = []
         self.introduced: set[events.Optimizer] = set()  # to the present sinks
 
-    def known(self, optimizer: Optimizer) -> Known:
+    def known(self, optimizer: Optimizer) -> KnownOptimizer:
         known = self._known.get(id(optimizer))
         if known is None or known.optimizer() is not optimizer:
-            known = self._known[id(optimizer)] = Known(weakref.ref(optimizer))
+            known = self._known[id(optimizer)] = KnownOptimizer(weakref.ref(optimizer))
         return known
 
     @guarded
@@ -49,7 +49,7 @@ class Optimizers(Part):
 
     def inherit(self, earlier: Optimizers) -> None:
         self._known = {
-            key: Known(old.optimizer, old.built, old.record, keys=old.keys, leaves=old.leaves)
+            key: KnownOptimizer(old.optimizer, old.built, old.record, keys=old.keys, leaves=old.leaves)
             for key, old in earlier._known.items()
             if old.optimizer() is not None
         }
@@ -58,7 +58,7 @@ class Optimizers(Part):
             for parameter in old.record.parameters if old.record and old.optimizer() is None else ():
                 parameter.owners = [owner for owner in parameter.owners if owner is not old.record]
 
-    def all_known(self) -> list[Known]:
+    def all_known(self) -> list[KnownOptimizer]:
         return list(self._known.values())
 
     def introduce_new(self) -> None:
@@ -81,7 +81,7 @@ class Optimizers(Part):
             self.recorder.emit(events.Introduced(record))
         return record, tensors, known.leaves
 
-    def _introduce(self, known: Known, optimizer: Optimizer) -> events.Optimizer:
+    def _introduce(self, known: KnownOptimizer, optimizer: Optimizer) -> events.Optimizer:
         name, spelled = self.recorder.names.of_optimizer(optimizer)
         old = self._by_name.get(name)
         if old is not None and old.record is not None and old.optimizer() is None:
@@ -93,7 +93,9 @@ class Optimizers(Part):
         return known.record
 
     @in_bulk
-    def _look_again(self, known: Known, record: events.Optimizer, optimizer: Optimizer, tensors: list[Tensor]) -> None:
+    def _look_again(
+        self, known: KnownOptimizer, record: events.Optimizer, optimizer: Optimizer, tensors: list[Tensor]
+    ) -> None:
         known.leaves = self.tensors.leaves_of(tensors)
         if [leaf.record for leaf in known.leaves] == record.parameters:
             return
@@ -106,7 +108,7 @@ class Optimizers(Part):
         ]
         for parameter in record.parameters:
             parameter.owners = [owner for owner in parameter.owners if owner is not record]
-        record.parameters = self.recorder.names.parameters(tensors, places)
+        record.parameters = self.recorder.parameters.of(tensors, places)
         for parameter, leaf in zip(record.parameters, known.leaves, strict=True):
             parameter.is_input, parameter.successor = False, leaf.successor.record if leaf.successor else None
             if record not in parameter.owners:

@@ -48,13 +48,12 @@ class Steps(Part):
             self.recorder.tell_step(id(optimizer), False)
         step = Step(optimizer, sites.stack_at(_step_frame(), thread.base), nested)
         thread.steps += (step,)
-        if (record := self.recorder.optimizers.known(optimizer).record) and not (
-            nested and thread.steps[-2].optimizer is optimizer
-        ):
-            record.is_inner = nested
+        known = self.recorder.optimizers.known(optimizer)
+        calls_its_parent_class = nested and thread.steps[-2].optimizer is optimizer
+        if known.record and not calls_its_parent_class:
+            known.record.is_inner = nested
         if nested:
             return None
-        known = self.recorder.optimizers.known(optimizer)
         known.steps, known.version = known.steps + 1, None
         if not self.recorder.recording:
             return None

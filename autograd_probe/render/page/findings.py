@@ -1,12 +1,11 @@
 """A finding on the page: the verdict, the source lines, the repair, and its picture beside them."""
 
-from autograd_probe.render.locations import location, site_heading
+from autograd_probe.render.locations import location, site_heading, split_source
 from autograd_probe.render.page.markup import Markup, joined, lines, tag
-from autograd_probe.render.strings import counted, some, split_code
-from autograd_probe.render.terminal.finding import split_source
-from autograd_probe.report import Excerpt, Finding, Site
+from autograd_probe.render.strings import some, split_code
+from autograd_probe.report import SEVERITIES, Excerpt, Finding, Site
+from autograd_probe.words import counted
 
-_SEVERITIES = ("error", "warning", "note")
 _MOST_PARAMETERS = 200
 
 
@@ -20,7 +19,7 @@ def finding_article(finding: Finding, picture: Markup) -> Markup:
         "article",
         tag("h3", tag("code", f"{finding.severity}[{finding.code}]"), " ", _sentence(finding.message)),
         tag("div", tag("div", *story, class_="story"), picture, class_="sides"),
-        class_=f"finding {finding.severity if finding.severity in _SEVERITIES else 'note'}",
+        class_=f"finding {finding.severity if finding.severity in SEVERITIES else 'note'}",
     )
 
 

@@ -10,10 +10,11 @@ from autograd_probe.render.patterns import Patterns, template
 from autograd_probe.render.picture.diagram import Diagram
 from autograd_probe.render.picture.labels import badge, cell, table, text
 from autograd_probe.render.picture.parts import Part
-from autograd_probe.render.strings import counted, some
+from autograd_probe.render.strings import runs, some
 from autograd_probe.render.table import is_family, largest_alike
 from autograd_probe.render.tree import walk
 from autograd_probe.report import REACHING_STATES
+from autograd_probe.words import counted
 
 _CELLS = 4  # badge, loss, mark, state
 _MOST_SECTIONS = 3
@@ -54,13 +55,8 @@ def card(part: Part, diagram: Diagram, unlinked: set[str]) -> str:
 
 def numbers(columns: list[int]) -> str:
     """`1–4, 7` for the columns with those badges."""
-    runs: list[list[int]] = []
-    for number in (column + 1 for column in sorted(columns)):
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    spans = runs(column + 1 for column in sorted(columns))
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in spans)
 
 
 def _covered(names: list[str], patterns: Patterns) -> list[str]:

@@ -11,10 +11,10 @@ from autograd_probe.render.locations import brief_location
 from autograd_probe.render.patterns import Patterns
 from autograd_probe.render.picture.order import reachable
 from autograd_probe.render.picture.parts import Part, foldings, holders
-from autograd_probe.render.strings import counted
 from autograd_probe.render.table import Table
 from autograd_probe.render.tree import walk
 from autograd_probe.report import REACHING_STATES, Report
+from autograd_probe.words import counted
 
 MOST_LOSSES = 32
 _ARROWS_PER_BOX = 3

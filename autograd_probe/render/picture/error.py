@@ -2,11 +2,10 @@
 
 from graphviz import Digraph
 
-from autograd_probe.render.locations import brief_location, only_file
+from autograd_probe.render.locations import brief_location, only_file, split_source
 from autograd_probe.render.palette import ALARM, FAINT, INK, PAPER, SHADE
 from autograd_probe.render.picture.labels import MONO, cell, label, table, text
 from autograd_probe.render.strings import shorten
-from autograd_probe.render.terminal.finding import split_source
 from autograd_probe.report import Finding, PathNode
 
 _MOST_NODES = 40

@@ -1,6 +1,6 @@
 """A finding: the verdict, the lines in the order in which they ran, then the repair."""
 
-from autograd_probe.render.locations import location, site_heading
+from autograd_probe.render.locations import location, site_heading, split_source
 from autograd_probe.render.strings import clean, head, pad, shorten, tail, width, wrap
 from autograd_probe.render.terminal.style import COLUMNS, Paint, hanging
 from autograd_probe.report import Excerpt, Finding, Site
@@ -74,15 +74,6 @@ def _excerpt(excerpt: Excerpt, label: str, gutter: int, style: str, paint: Paint
         lines.append(bar + " " * indent + paint(carets, style))
     indent = max(0, min(indent, room - width(label)))
     return lines + [bar + " " * indent + paint(line, style) for line in wrap(label, room - indent) if line]
-
-
-def split_source(excerpt: Excerpt) -> tuple[str, str, str]:
-    """The source before, in and after the underline. With no columns, the whole statement is underlined."""
-    source = excerpt.source.rstrip()
-    start, end = max(excerpt.start, 0), min(excerpt.end, len(source))
-    if start >= end:
-        start, end = len(source) - len(source.lstrip()), len(source)
-    return clean(source[:start]), clean(source[start:end]), clean(source[end:])
 
 
 def _window(before: str, marked: str, after: str, room: int) -> tuple[str, str, str]:

@@ -3,11 +3,12 @@
 from autograd_probe.render.columns import Formula, formulas
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, norm, number, saved_for_backward, unmeasured
-from autograd_probe.render.strings import clean, counted, pad, width
+from autograd_probe.render.strings import clean, pad, width
 from autograd_probe.render.table import Row, Table, flow_table, telling_rows
 from autograd_probe.render.terminal.grid import GridRow, grid_lines
 from autograd_probe.render.terminal.style import COLUMNS, Paint, hanging
 from autograd_probe.report import Report
+from autograd_probe.words import counted
 
 _MOST_FORMULAS = 8
 _MOST_COSINES = 8
