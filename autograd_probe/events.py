@@ -24,6 +24,7 @@ class Module:
     registered: bool = True  # False if its parent holds it in a plain list or dict
     attached: Change | None = None
     spelled: str = ""  # for an outermost module: as the code writes it, if that differs, as self.net does
+    is_beyond_search: bool = False  # its name is a stand-in, and the search for a better one met a cap
 
     @property
     def root(self) -> Module:
@@ -46,6 +47,7 @@ class Parameter:
     shape: tuple[int, ...] = ()
     is_input: bool = False  # neither an nn.Parameter nor updated, so far
     anonymous: bool = False  # the user's code has no name for it
+    is_beyond_search: bool = False
     owners: list[Optimizer] = field(default_factory=list)
     attached: Change | None = None
     frozen: Change | None = None  # the first time
@@ -65,6 +67,7 @@ class Optimizer:
     built: Change | None = None  # None if that was before the block
     spelled: str = ""
     is_inner: bool = False  # it steps only inside another optimizer's step
+    is_beyond_search: bool = False
 
 
 @dataclass(eq=False)
@@ -176,6 +179,8 @@ class Reading:
     """The gradients as they stood after one backward. Values computed from them point here."""
 
     stack: Stack | None = None
+    flow: Flow | None = None
+    serial: int = 0
 
 
 # Events

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
+from autograd_probe.analysis.losses import MOST_LOSSES
 from autograd_probe.analysis.wording import present
 from autograd_probe.report import Finding
 from autograd_probe.source.lines import Stack
@@ -13,6 +14,8 @@ from autograd_probe.words import is_named
 
 if TYPE_CHECKING:
     from autograd_probe.analysis.session import Session
+
+MOST_NAMES_OFFERED = 200
 
 
 class Intent:
@@ -26,11 +29,11 @@ class Intent:
         self._targets: dict[str, dict[events.Parameter, None]] = {}
 
     def note(self, backward: events.Backward) -> None:
-        if backward.accumulates and len(self.backwards) < 64:
+        if backward.accumulates and len(self.backwards) < MOST_LOSSES:
             self.backwards[backward.stack] = backward
         for root in backward.flow.roots:
             for term in root.family():
-                self.seen.update({term.name: None} if len(self.seen) < 200 else {})
+                self.seen.update({term.name: None} if len(self.seen) < MOST_NAMES_OFFERED else {})
                 if key := self.key_of(term):
                     self.terms.setdefault(key, (term, backward))
                     self._own_call.update([key] if term is root else [])

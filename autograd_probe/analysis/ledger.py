@@ -17,6 +17,9 @@ from autograd_probe.analysis.clock import Clock
 from autograd_probe.source.lines import Stack
 
 MOST_DEPOSITS = 64  # from different lines, in one gradient
+_MANY_DEPOSITS = events.Limit(
+    f"only the latest {MOST_DEPOSITS} different backwards that add to one .grad are told apart"
+)
 ARRIVING = ("reached", "maybe-zero", "weight-0")
 
 
@@ -115,7 +118,7 @@ class Ledger:
         call.open.update(event.parameters)
         new = Deposit(call, event.share, synced=event.synced)
         for held, parameters in self.groups(event.parameters).items():
-            self.held.update(dict.fromkeys(parameters, _with(held, [new])))
+            self.held.update(dict.fromkeys(parameters, self._with(held, [new])))
 
     def on_cleared(self, event: events.Cleared) -> None:
         self._drop(event.parameters, event if event.stack else None)
@@ -178,7 +181,7 @@ class Ledger:
                 deposit.call.open.discard(target)
                 self._use(deposit.call)
             self.tell(Dropped([target], lost, None))
-        self.held[target] = _with(old if event.adds else EMPTY if inherited else UNKNOWN, inherited)
+        self.held[target] = self._with(old if event.adds else EMPTY if inherited else UNKNOWN, inherited)
 
     def on_step(self, event: events.Step) -> None:
         for held, group in self.groups(event.parameters).items():
@@ -207,14 +210,16 @@ class Ledger:
             marked = tuple(d._replace(step=step) if d.step is None and d in used else d for d in held.deposits)
             self.held.update(dict.fromkeys(group, Held(marked, held.unknown)))
 
-
-def _with(held: Held, new: Sequence[Deposit]) -> Held:
-    """A later deposit from the same line stands for the earlier, so that accumulation takes no memory."""
-    deposits = (*held.deposits, *new)
-    if len(deposits) > 1:
-        latest = {_kind(deposit): deposit for deposit in deposits}
-        deposits = tuple(sorted(latest.values(), key=lambda deposit: deposit.call.serial))
-    return Held(deposits[-MOST_DEPOSITS:], held.unknown or len(deposits) > MOST_DEPOSITS)
+    def _with(self, held: Held, new: Sequence[Deposit]) -> Held:
+        """A later deposit from the same line stands for the earlier, so that accumulation takes no memory."""
+        deposits = (*held.deposits, *new)
+        if len(deposits) > 1:
+            latest = {_kind(deposit): deposit for deposit in deposits}
+            deposits = tuple(sorted(latest.values(), key=lambda deposit: deposit.call.serial))
+        if len(deposits) > MOST_DEPOSITS:
+            self.tell(_MANY_DEPOSITS)
+            return Held(deposits[-MOST_DEPOSITS:], unknown=True)
+        return Held(deposits, held.unknown)
 
 
 def _kind(deposit: Deposit) -> object:

@@ -105,7 +105,7 @@ class Losses:
         if event.accumulates:
             self.any_backward = True
             self.enter(event.flow, event.stack, is_outermost=event.outer is None)
-        elif event.outer is None and (event.stack in self._grad_calls or len(self._grad_calls) < 64):
+        elif event.outer is None and (event.stack in self._grad_calls or len(self._grad_calls) < MOST_LOSSES):
             self._grad_calls[event.stack] = event
 
     def enter(self, flow: events.Flow, stack: Stack, is_outermost: bool = True) -> None:

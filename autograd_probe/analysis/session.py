@@ -94,13 +94,16 @@ class Session:
         if self._is_ignored(finding) or (self.is_damaged and finding.severity == "warning"):
             return False
         if sum(code == finding.code for code, _ in self.findings) >= MOST_FINDINGS:
-            self.limits[f"only {MOST_FINDINGS} findings of {finding.code} are kept"] = None
+            self._note_too_many(finding.code)
             if finding.severity != "error":
                 return False
             del self.findings[next(known for known in self.findings if known[0] == finding.code)]
         self.findings[finding.code, key] = finding
         self.found(finding)
         return True
+
+    def _note_too_many(self, code: str) -> None:
+        self.limits[f"only {MOST_FINDINGS} findings of {code} are kept"] = None
 
     def unignored(self, code: str, parameters: Iterable[events.Parameter]) -> list[events.Parameter]:
         return [parameter for parameter in parameters if not self._matches(code, parameter.name)]
@@ -143,6 +146,8 @@ class Session:
         found = list(self.findings.values())
         for rule in self.rules.values() if not self.is_damaged else ():
             verdicts = [verdict for verdict in rule.verdicts(is_final) if not self._is_ignored(verdict)]
+            if len(verdicts) > MOST_FINDINGS:
+                self._note_too_many(rule.code)
             for verdict in verdicts[:MOST_FINDINGS]:
                 if rule.needs_a_run and not (is_final and is_whole_run and self.clock.iterations > 1):
                     verdict.severity = "note"
@@ -177,6 +182,10 @@ class Session:
         result.updates = list(updates.values())
         result.timeline = self.timeline.iterations(name_of)
         result.limits = [*self.limits, *self.losses.limits, *self.timeline.limits]
+        named: list[events.Module | events.Optimizer | events.Parameter]
+        named = [*tables.modules, *self.optimizers, *tables.order]
+        if unnamed := [subject.name for subject in named if subject.is_beyond_search]:
+            result.limits.append(f"the search for names was cut short, and found none for {wording.listed(unnamed)}")
         return result
 
 

@@ -25,6 +25,7 @@ class Tables:
                 self.own[entry].append((fact, parameters))
         self.names = self._names()
         self.order: dict[events.Parameter, int] = {}
+        self.modules: dict[events.Module, None] = {}  # those that are shown
 
     def _names(self) -> dict[Entry, str]:
         """Entries of one name and line are one loss, unless they lead to different parameters."""
@@ -65,11 +66,10 @@ class Tables:
     ) -> None:
         involved = {parameter.module.root: None for parameter in used if parameter.module}
         pending = [*(root for root in known if root in involved), *involved][::-1]
-        seen: set[events.Module] = set()
         while pending:
             module = pending.pop()
-            if module not in seen:
-                seen.add(module)
+            if module not in self.modules:
+                self.modules[module] = None
                 self.order.update({parameter: len(self.order) + n for n, parameter in enumerate(module.parameters)})
                 result.modules.append(
                     report.Module(module.name, module.type, module.parent.name if module.parent else "")

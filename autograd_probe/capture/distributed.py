@@ -172,10 +172,8 @@ def _outermost_module_call(stack: Stack) -> Stack | None:
 
 
 def _running_operation(run: Run | None) -> events.Operation | None:
-    """The reentrant checkpoint whose node has started a backward of its own."""
-    graph = run.graph if run else None
-    node = graph.index.get(internals.running_node()) if graph else None
-    op = graph.ops[node] if graph and node is not None else None
+    node = run.running_node() if run else None
+    op = run.graph.ops[node] if run and run.graph and node is not None else None
     return op.described() if op else None
 
 

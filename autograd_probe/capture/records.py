@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 OP = "autograd_probe"  # the key of an operation's record in the metadata of its nodes
 
 MOST_CUTS = 8
-MOST_READINGS = 8
+MOST_READINGS = 64
 
 next_serial = itertools.count(1).__next__
 
@@ -202,12 +203,19 @@ def merged_cuts(ours: tuple[Taint, ...], theirs: tuple[Taint, ...]) -> tuple[Tai
 
 
 def merged_gradients(ours: Readings | None, theirs: Readings) -> Readings:
+    """A later backward over a graph of the same form stands for an earlier, so that a running average stays small."""
     if ours is None or ours is theirs:
         return theirs
     merged = dict(ours)
     for reading, mask in theirs.items():
         merged[reading] = merged.get(reading, 0) | mask
-    return merged if len(merged) <= MOST_READINGS else dict(list(merged.items())[-MOST_READINGS:])
+    kept: list[tuple[events.Reading, int]] = []
+    covered: dict[object, int] = {}
+    for reading in sorted(merged, key=operator.attrgetter("serial"), reverse=True):
+        if merged[reading] & ~covered.get(reading.flow, 0):
+            covered[reading.flow] = covered.get(reading.flow, 0) | merged[reading]
+            kept.append((reading, merged[reading]))
+    return dict(reversed(kept[:MOST_READINGS]))
 
 
 def combine(into: Trace, traces: list[Trace]) -> None:

@@ -50,6 +50,7 @@ def _intern(frame: FrameType, key: list[Any]) -> Stack:
     stack: Stack | None = key[0]
     for line in reversed(lines):
         stack = _by_line.get((line, stack)) or _by_line.setdefault((line, stack), Stack(line, stack))
+        stack.is_cut_off |= len(lines) >= DEEPEST
     assert stack is not None
     _by_frames[tuple(key)] = stack
     return stack

@@ -77,12 +77,13 @@ def give_name(recorder: Recorder, name: str, subject: object) -> Stack | None:
         if not isinstance(subject, Tensor):
             recorder.names.choose(subject, name)
             if isinstance(subject, Optimizer) and (record := recorder.optimizers.known(subject).record):
-                record.name = name
+                record.name, record.is_beyond_search = name, False
             return None
         if grad_fn_of(subject) is None:
             if not subject.requires_grad:
                 raise ValueError(f"name({name}=...): this tensor has no history, so it is not a loss")
-            recorder.parameters.of([subject])[0].name = name
+            (parameter,) = recorder.parameters.of([subject])
+            parameter.name, parameter.is_beyond_search = name, False
             return None
         op: Op | None = grad_fn_of(subject).metadata.get(OP)
         if op is None or op.stack is None:

@@ -170,9 +170,11 @@ class Tensors:
         if stored.trace is None and not trace.own_counter:
             stored.trace = trace
         else:
-            if stored.aliases is None or len(stored.aliases) > MOST_ALIASES:
-                stored.aliases = {}
-            stored.aliases[internals.address_of(tensor)] = trace
+            aliases = stored.aliases = stored.aliases or {}
+            aliases.pop(address := internals.address_of(tensor), None)
+            aliases[address] = trace
+            if len(aliases) > MOST_ALIASES:
+                del aliases[next(iter(aliases))]
 
     def _adopt(self, top: Node) -> Op:
         """Work out what fed a node that was made unseen, or under an earlier probe."""

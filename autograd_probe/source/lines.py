@@ -82,6 +82,7 @@ class Stack:
     def __init__(self, line: Line, caller: Stack | None) -> None:
         self.line = line
         self.caller = caller
+        self.is_cut_off: bool = caller is not None and caller.is_cut_off  # it lacks some outer frames
 
     def __iter__(self) -> Iterator[Line]:
         """Innermost first."""

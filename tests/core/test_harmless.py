@@ -165,7 +165,7 @@ def busy_program():
         hidden = checkpoint(model, torch.randn(4, 3), use_reentrant=False)
         hidden.retain_grad()
         fit, size = Doubled.apply(hidden).sin().sum(), hidden.square().mean()
-        scale(fit + size).backward()
+        scale(fit + size + model(torch.randn(4, 3)).sum()).backward()
         model[0].bias.grad.data.mul_(0.5)
         return fit.item()
 
@@ -203,15 +203,16 @@ def state_of_torch():
 
 def methods_of_parts():
     """All but those that only guard the others."""
-    guards = {"setup", "begin", "finish", "enter", "leave", "inherit", "_hook", "leave_inference"}
+    guards = {"setup", "begin", "finish", "enter", "leave", "_hook", "leave_inference"}
     for part in Part.__subclasses__():
         for name, method in vars(part).items():
             if inspect.isfunction(method) and name not in guards:
                 yield pytest.param(part, name, id=f"{part.__name__}.{name}")
 
 
+@pytest.mark.parametrize("options", [{}, {"measure": True, "deep": True}], ids=["default", "closer"])
 @pytest.mark.parametrize(("part", "name"), list(methods_of_parts()))
-def test_a_fault_anywhere_in_capture_becomes_one_note(part, name, monkeypatch):
+def test_a_fault_anywhere_in_capture_becomes_one_note(part, name, options, monkeypatch):
     expected, before, code = busy_program(), state_of_torch(), inspect.unwrap(vars(part)[name]).__code__
     monkeypatch.delenv(recorder.RAISE_FAULTS)
     calls = []
@@ -226,11 +227,23 @@ def test_a_fault_anywhere_in_capture_becomes_one_note(part, name, monkeypatch):
         monkeypatch.setattr(cell, "cell_contents", fail)
     else:
         monkeypatch.setattr(part, name, fail)
-    with probe(log=None, measure=True, deep=True) as p:
+    with probe(log=None, **options) as p:
         assert same(busy_program(), expected)
     assert state_of_torch() == before
     assert [finding.code for finding in p.report.findings].count("probe-fault") == bool(calls)
     assert set(alarms(p.report)) <= {"inplace-modified"}
+
+
+@pytest.mark.parametrize("part", [part for part in Part.__subclasses__() if hasattr(part, "inherit")])
+def test_a_fault_while_a_block_takes_over_from_the_last_becomes_one_note(part, monkeypatch):
+    monkeypatch.delenv(recorder.RAISE_FAULTS)
+    monkeypatch.setattr(part, "inherit", lambda *_: 1 / 0)
+    model, codes = nn.Linear(2, 2), []
+    for _ in range(2):
+        with probe(log=None) as p:
+            model(torch.ones(2)).sum().backward()
+        codes.append([finding.code for finding in p.report.findings])
+    assert (codes[1], model.bias.grad.tolist()) == (["probe-fault"], [2, 2])
 
 
 def test_a_fault_in_a_rule_or_the_log_does_not_end_the_run(monkeypatch):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from autograd_probe import events
 from autograd_probe.analysis import cut_wording
 from autograd_probe.analysis.ledger import ARRIVING
+from autograd_probe.analysis.losses import MOST_LOSSES
 from autograd_probe.analysis.rules import NewFlow, Rule
 from autograd_probe.analysis.wording import names_of, present, site, summary
 from autograd_probe.report import Finding
@@ -45,7 +46,7 @@ class DeadLoss(Rule):
                 if suspect is not None:
                     suspect.reached.extend(share.parameters)
         for term, suspect in found.items():
-            if not term.offset and not term.zero and len(self._suspects) < 1000:
+            if not term.offset and not term.zero and len(self._suspects) < MOST_LOSSES:
                 self._suspects[term.name, term.stack] = suspect
 
     def on_hand_update(self, event: events.HandUpdate) -> None:

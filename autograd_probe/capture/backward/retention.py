@@ -55,8 +55,9 @@ class Retention(Part):
             if issubclass(type(tensor), Tensor) and tensor.requires_grad and (node := internals.made_by(tensor)):
                 held = holders.setdefault(variable.name.partition("[")[0], (variable, {}))[1]
                 held.update(_reached(node, number, budget))
-        name, (variable, held) = max(holders.items(), key=lambda item: len(item[1][1]), default=("", (None, {})))
-        if variable is not None and len(held) >= ENOUGH:
+        name = max(holders, key=lambda name: len(holders[name][1]), default="")
+        if name and len(holders[name][1]) >= ENOUGH:
+            variable, held = holders[name]
             made = self.tensors.op_of(internals.made_by(variable.value)).stack or next(iter(held.values())).stack
             line = _storing_line(name, variable.line, made) if "[" in variable.name else (made.user if made else None)
             self._report(list(held.values()), made, line, name)

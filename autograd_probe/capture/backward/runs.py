@@ -52,6 +52,10 @@ class Run:
     deferred: list[object] = field(default_factory=list)  # events, unless torch raises
     recomputed: Region | None = None  # the latest checkpoint to have run again
 
+    def running_node(self) -> int | None:
+        """Such as the reentrant checkpoint that has started a backward of its own."""
+        return self.graph.index.get(internals.running_node()) if self.graph else None
+
 
 class Backward(Part):
     def setup(self) -> None:
@@ -152,14 +156,17 @@ class Backward(Part):
         for seed in run.seeds:
             if seed is not None and outer is None:
                 recorder.gradients.used_trace(seed)
-        reading = recorder.gradients.new_reading(run.stack) if run.accumulates and not outer else events.Reading()
-        event = events.Backward(run.stack, next_serial(), plan.flow, run.accumulates, run.retains, reading, outer=outer)
+        serial = next_serial()
+        reading = events.Reading(run.stack if run.accumulates else None, plan.flow, serial)
+        if run.accumulates and not outer:
+            recorder.gradients.begin_reading(reading)
+        event = events.Backward(run.stack, serial, plan.flow, run.accumulates, run.retains, reading, outer=outer)
         run.mark = Mark(event, plan.first_use)
         return True
 
     def _plan(self, run: Run, graph: Graph, targets: list[int] | None) -> Plan:
         outer = run.outer.plan if run.outer else None
-        node = run.outer.graph.index.get(internals.running_node()) if run.outer and run.outer.graph else None
+        node = run.outer.running_node() if run.outer else None
         key = (run.stack, outer, node)
         signature = (
             [op.form for op in graph.distinct],

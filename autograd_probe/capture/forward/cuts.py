@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from autograd_probe.capture.forward.operations import Call
 
 MOST_ESCAPES = 64
+_MANY_ESCAPES = events.Limit(
+    f"numbers are traced back only to the latest {MOST_ESCAPES} lines that took one from a tensor"
+)
 _COPYING = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _FROM_NUMBERS = _COPYING | {"scalar_tensor", "full", "new_full", "full_like"}
 _ZEROS = frozenset({"zeros", "zeros_like", "new_zeros"})
@@ -151,6 +154,7 @@ class Cuts(Part):
                 self._sources.clear()
                 if len(self._escapes) >= MOST_ESCAPES:
                     del self._escapes[next(iter(self._escapes))]
+                    self.recorder.emit(_MANY_ESCAPES)
             elif call.kind.name == "__float__":  # torch.Tensor([...]) reads one after another
                 combine(trace, [trace, self._escapes[call.stack]])
             self._escapes[call.stack] = trace

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture import internals, sites
-from autograd_probe.capture.forward.writes import fingerprint
+from autograd_probe.capture.forward.writes import MOST_WRITES, fingerprint
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import grad_fn_of
 from autograd_probe.capture.naming import variables
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from autograd_probe.capture.forward.operations import Call
 
 _STATISTICS = ("running_mean", "running_var")  # saved by batch norm, and not used by its backward in training
+_RESHAPING = frozenset({"unsqueeze_", "squeeze_", "t_", "transpose_"})
+_MANY_WRITES = events.Limit(f"only the latest {MOST_WRITES} writes to a saved tensor were checked")
 
 
 class Saved(Part):
@@ -157,6 +159,8 @@ class Saved(Part):
                 continue
             if op.region is not None:
                 for kept in op.kept if "_norm" not in op.name else ():
+                    if kept.storage.dropped > op.serial:
+                        recorder.emit(_MANY_WRITES)
                     if (write := _later_write(kept, op.serial)) and write.stack not in found:
                         saved = self.described(operation, kept.storage, kept.shape, kept.version)
                         found[write.stack] = events.UntrackedWrite(run.mark.event, saved, write, op.region.kind)
@@ -165,6 +169,8 @@ class Saved(Part):
                     if (stored := self.tensors.stored(tensor)) is None:
                         continue
                     counts[op.module] += 1
+                    if stored.dropped > op.serial and not op.kept:
+                        recorder.emit(_MANY_WRITES)
                     if id(stored) not in counted and not stored.leaves:
                         counted.add(id(stored))
                         memory[op.module][id(stored)] = tensor.untyped_storage().nbytes()
@@ -265,6 +271,3 @@ def _overlaps(write: Write, extent: tuple[int, int] | None, stored: Stored) -> b
     return (
         extent is not None and write.extent is not None and extent[0] < write.extent[1] and write.extent[0] < extent[1]
     )
-
-
-_RESHAPING = frozenset({"unsqueeze_", "squeeze_", "t_", "transpose_"})

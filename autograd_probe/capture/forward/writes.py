@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 MOST_WRITES = 32
 LARGEST_FINGERPRINT = 16 * 2**20  # for a write to a part of a storage
+_LARGE_WRITE = events.Limit(
+    f"a write through .data to a part of more than {LARGEST_FINGERPRINT >> 20} MiB was not checked; deep=True checks it"
+)
 
 
 class Swap(NamedTuple):
@@ -44,6 +47,8 @@ class Writes(Part):
             size = target.untyped_storage().nbytes()
             if size <= LARGEST_FINGERPRINT or extent_of(target) == (0, size):
                 call.before = fingerprint(stored)
+            else:
+                self.recorder.emit(_LARGE_WRITE)
 
     def _may_be_saved(self, stored: Stored) -> bool:
         if stored.leaves:

@@ -14,7 +14,7 @@ from autograd_probe.capture.forward.layers import kind_of_layer
 from autograd_probe.capture.guard import Part, in_bulk
 from autograd_probe.capture.naming import variables
 from autograd_probe.capture.naming.trees import family, holds, members_of, parameters_of
-from autograd_probe.capture.naming.variables import PASSING, Variable
+from autograd_probe.capture.naming.variables import PASSING, Found, Variable
 from autograd_probe.source.lines import Origin
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Names(Part):
         self.adopt_root(min(owners, key=self.preference, default=Variable(PASSING, "self", module, None)), found)
         return self.known(module)
 
-    def _search(self, wanted: object) -> list[Variable]:
+    def _search(self, wanted: object) -> Found:
         """The libraries' frames count only where the user's have no good name."""
         found = variables.search(Origin.USER)
         if not any(v.name != "self" and holds(v.value, wanted) for v in found):
@@ -114,7 +114,7 @@ class Names(Part):
         return name if reference is not None and reference() is subject else None
 
     @in_bulk
-    def adopt_root(self, root: Variable, found: list[Variable]) -> None:
+    def adopt_root(self, root: Variable, found: Found) -> None:
         own = {id(v.value): v for v in found if issubclass(type(v.value), nn.Module)}
         self._own_names = {key: v.name for key, v in own.items() if v.rank == variables.ASSIGNED and v.name != "self"}
         known = self.known(root.value)
@@ -127,7 +127,9 @@ class Names(Part):
             name = type(root.value).__name__ if root.name == "self" else root.name
             record = self._adopt(root.value, self._unused(self._chosen(root.value) or name), None, set())
             record.spelled = root.spelled
-            if root.name == "self" and not self._chosen(root.value) and not self.recorder.backward.latest_freeing:
+            is_stand_in = root.name == "self" and not self._chosen(root.value)
+            record.is_beyond_search = is_stand_in and found.is_partial
+            if is_stand_in and not self.recorder.backward.latest_freeing:
                 self.provisional[record] = SEARCHES_FOR_A_NAME
         self._own_names = {}
 
@@ -201,17 +203,19 @@ class Names(Part):
 
     # Optimizers, and names that the user chooses
 
-    def of_optimizer(self, optimizer: Optimizer) -> tuple[str, str]:
-        """Its name, and how the code spells it."""
-        named = [v for v in self._search(optimizer) if v.name != "self" and holds(v.value, optimizer)]
-        best = min(named, key=lambda variable: variable.rank, default=None)
-        name, spelled = (best.name, best.spelled) if best else (type(optimizer).__name__, "")
-        return self._chosen(optimizer) or name, spelled
+    def of_optimizer(self, optimizer: Optimizer) -> events.Optimizer:
+        record, found = events.Optimizer(type(optimizer).__name__, type(optimizer).__name__), self._search(optimizer)
+        named = [variable for variable in found if variable.name != "self" and holds(variable.value, optimizer)]
+        if best := min(named, key=lambda variable: variable.rank, default=None):
+            record.name, record.spelled = best.name, best.spelled
+        chosen = self._chosen(optimizer)
+        record.name, record.is_beyond_search = chosen or record.name, found.is_partial and not (best or chosen)
+        return record
 
     def choose(self, subject: nn.Module | Optimizer, name: str) -> None:
         self.chosen[id(subject)] = weakref.ref(subject), name
         if isinstance(subject, nn.Module) and (known := self.known(subject)):
-            old = known.record.name
+            old, known.record.is_beyond_search = known.record.name, False
             self.recorder.parameters.rename(old, name)
             for new, member in rename_below(self._known_by_name, old, name):
                 member.record.name = new

@@ -43,7 +43,8 @@ class Parameters(Part):
         record = self._by_name.get(name)
         if record is None:
             record = self._by_name[name] = leaf.record or events.Parameter(name)
-            record.name, record.module, record.anonymous = name, module, False
+            record.name, record.module = name, module
+            record.anonymous = record.is_beyond_search = False
             record.is_input = not leaf.is_parameter and module is None and not record.owners
             if module is not None:
                 module.parameters.append(record)
@@ -74,14 +75,16 @@ class Parameters(Part):
         """`fallback` has a name for each, in case no variable holds it."""
         leaves = [self.tensors.leaf(tensor) for tensor in tensors]
         if missing := [tensor for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.record is None]:
-            self._find(missing)
+            is_partial = self._find(missing)
             for index, (tensor, leaf) in enumerate(zip(tensors, leaves, strict=True)):
                 if leaf.record is None:
                     name = fallback[index] if fallback else self._unnamed(leaf, tensor)
-                    self.bind(leaf, tensor, name, None).anonymous = True
+                    record = self.bind(leaf, tensor, name, None)
+                    record.anonymous, record.is_beyond_search = True, is_partial and leaf.is_parameter
         return [leaf.record for leaf in leaves if leaf.record]
 
-    def _find(self, tensors: list[Tensor]) -> None:
+    def _find(self, tensors: list[Tensor]) -> bool:
+        """True if some may lie beyond the search."""
         wanted = {id(tensor) for tensor in tensors}
         only_inputs = not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
         searches = (
@@ -89,6 +92,7 @@ class Parameters(Part):
             if only_inputs
             else [(Origin.USER, variables.DEEPEST), (Origin.LIBRARY, 2)]
         )
+        is_partial = False
         # Inputs are new in each iteration, so a search that keeps failing is given up.
         for origin, depth in searches[: 1 if only_inputs and self._misses >= SEARCHES_FOR_A_NAME else 2]:
             found = variables.search(origin, depth=depth)
@@ -102,8 +106,10 @@ class Parameters(Part):
                     self.bind(self.tensors.leaf(variable.value), variable.value, variable.name, None)
                     wanted.discard(id(variable.value))
             if not wanted:
-                return
+                return False
+            is_partial |= origin is Origin.USER and found.is_partial
         self._misses += only_inputs
+        return is_partial
 
     def _unnamed(self, leaf: Leaf, tensor: Tensor) -> str:
         made: Stack | None = leaf.cuts[0].stack if leaf.cuts else None

@@ -25,6 +25,7 @@ DEEPEST = 4
 
 ASSIGNED, ELEMENT, PASSING = range(3)  # how a name holds its object, best first
 _SNAPSHOT_USERS = frozenset({"locals", "vars", "exec", "eval"})
+_ENDS = (Tensor, Optimizer)  # not looked into
 _SEQUENCES = (list, tuple, collections.deque)
 _BARREN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, types.MethodType, type(None))
 
@@ -38,6 +39,10 @@ class Variable(NamedTuple):
     value: Any
     line: Line | None  # where the frame that has it stands
     spelled: str = "self"
+
+
+class Found(list[Variable]):
+    is_partial = False  # a cap kept the search out of some object
 
 
 def frames(origins: tuple[Origin, ...], start: types.FrameType | None = None) -> Iterator[types.FrameType]:
@@ -82,7 +87,7 @@ def _is_record(kind: type) -> bool:
     return kind is types.SimpleNamespace or any(name in vars(kind) for name in ("__dataclass_fields__", "_fields"))
 
 
-def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
+def search(origin: Origin, *, depth: int = DEEPEST) -> Found:
     """Each module, optimizer, tensor and container within reach of those frames, under its best name."""
     queues: list[collections.deque[tuple[str, Any, Line, int]]] = [collections.deque() for _ in range(3)]
     namespaces: dict[int, types.FrameType] = {}
@@ -102,6 +107,7 @@ def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
             if not name.startswith("_") and name not in ("In", "Out"):
                 queues[PASSING if name in passing else ASSIGNED].append((name, value, line, 0))
     found: dict[int, Variable] = {}
+    is_partial = False
     for rank, queue in enumerate(queues):
         budget = MOST_OBJECTS
         while queue:
@@ -109,7 +115,9 @@ def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
             if id(value) in found or _is_barren(_type_of(value)) or name.startswith("."):
                 continue
             found[id(value)] = Variable(rank, name.removeprefix("self."), value, line, name)
-            parts = parts_of(value) if level < depth and budget > 0 else []
+            is_in_reach = level < depth and budget > 0
+            parts = parts_of(value) if is_in_reach else []
+            is_partial |= len(parts) >= MOST_ITEMS or not (is_in_reach or issubclass(_type_of(value), _ENDS))
             if len(parts) > SAMPLE and parts[0][0][0] == "[" and not _is_sought(parts[0][1]):
                 parts = parts[:SAMPLE]  # a data set, or a history
             budget -= len(parts)
@@ -117,7 +125,9 @@ def search(origin: Origin, *, depth: int = DEEPEST) -> list[Variable]:
                 queues[max(rank, ELEMENT if suffix[0] == "[" else ASSIGNED)].append(
                     (name + suffix, item, line, level + 1)
                 )
-    return list(found.values())
+    result = Found(found.values())
+    result.is_partial = is_partial
+    return result
 
 
 def _is_sought(value: Any) -> bool:
@@ -127,7 +137,7 @@ def _is_sought(value: Any) -> bool:
 
 def parts_of(value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
-    if issubclass(kind, (Tensor, Optimizer)):
+    if issubclass(kind, _ENDS):
         return []
     if issubclass(kind, dict):
         items = list(itertools.islice(dict.items(value), MOST_ITEMS))

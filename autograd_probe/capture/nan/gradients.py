@@ -37,6 +37,8 @@ class NonfiniteGradients(Part):
         if plan.checks is None:
             plan.checks = plan_checks(graph, plan.runs)
         watch = run.watch = Watch(plan.checks)
+        if run.outer and run.outer.watch:
+            run.outer.watch.nested[run.outer.running_node()] = watch
         nodes, hook = graph.nodes, self._hook
         run.hooks = [
             nodes[number].register_hook(functools.partial(hook, watch, number, positions))

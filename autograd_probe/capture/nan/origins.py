@@ -45,6 +45,7 @@ class Watch:
     results: dict[int, tuple[Check, Check]] = field(default_factory=dict)  # of what came in, and what went out
     leaves: dict[int, tuple[events.Parameter, Check]] = field(default_factory=dict)  # that it added to, if in doubt
     seeds: Check = True  # of the gradients that it started from
+    nested: dict[int | None, Watch] = field(default_factory=dict)  # by the reentrant checkpoint that ran each
 
 
 def plan_checks(graph: Graph, runs: list[int]) -> Checks:
@@ -80,15 +81,27 @@ def plan_checks(graph: Graph, runs: list[int]) -> Checks:
     return checks
 
 
-def origin_of(watch: Watch, affected: set[events.Parameter]) -> Suspect | None:
-    bad = {number: record for number, (record, result) in watch.leaves.items() if not finite.read(result)}
-    targets = [number for number, record in bad.items() if record in affected]
+def origin_of(watch: Watch, spoiled: set[events.Parameter]) -> Suspect | None:
+    return _origin_above(watch, [number for number, (record, _) in watch.leaves.items() if record in spoiled])
+
+
+def _origin_above(watch: Watch, targets: list[int]) -> Suspect | None:
+    bad = {number for number, (_, check) in watch.leaves.items() if not finite.read(check)}
     # Another use of a layer's weight may be what spoiled it, so a node that was caught in the act comes first.
-    for by_elimination in (False, True) if targets else ():
-        carried = _follow(watch, set(bad), by_elimination)
-        if found := [carried[number] for number in targets if number in carried]:
-            return watch.checks.suspects[min(found, key=watch.checks.order.index)]
+    for by_elimination in (False, True):
+        carried = _follow(watch, bad, by_elimination)
+        if found := {carried[number] for number in targets if number in carried}:
+            origin = next(number for number in watch.checks.order if number in found)
+            return _origin_inside(watch.nested.get(origin)) or watch.checks.suspects[origin]
     return None
+
+
+def _origin_inside(watch: Watch | None) -> Suspect | None:
+    """Of what a checkpoint handed on through its inputs, which are the leaves without a name."""
+    if watch is None:
+        return None
+    ends = [number for number, children in enumerate(watch.checks.children) if not children]
+    return _origin_above(watch, [number for number in ends if number not in watch.leaves])
 
 
 def _follow(watch: Watch, bad: set[int], by_elimination: bool) -> dict[int, int]:

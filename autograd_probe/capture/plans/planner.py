@@ -18,7 +18,8 @@ from autograd_probe.capture.masks import Key, indices, joined, union
 from autograd_probe.capture.plans.stations import Stations
 from autograd_probe.capture.plans.term_names import Finest, Namer
 from autograd_probe.capture.plans.terms import MOST_PIECES, Piece, Splitter
-from autograd_probe.capture.records import Leaf, Op, Taint, Trace, combine
+from autograd_probe.capture.records import MOST_CUTS, Leaf, Op, Taint, Trace, combine
+from autograd_probe.capture.sites import DEEPEST
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
@@ -27,6 +28,12 @@ if TYPE_CHECKING:
 
 ShareKey = tuple[str, Key, Taint | None]  # a state, the terms, and the cut
 _SLICES = frozenset({"Select", "Slice", "Index", "Narrow"})
+_COMPILED = (
+    "a compiled region is one node of the graph, so each loss that uses any of its outputs seems to reach all its "
+    "parameters; run once with TORCHDYNAMO_DISABLE=1 to tell them apart"
+)
+_DEEP_STACK = f"only the innermost {DEEPEST} frames of a call were kept, so names from the outer ones are missing"
+_MANY_CUTS = f"only the nearest {MOST_CUTS} lines that cut a value are kept, so what lies behind others shows as -"
 
 
 @dataclass(eq=False)
@@ -162,6 +169,8 @@ class Planner:
             if taint.kind != "copy" and (behind := taint.fed & ~taken):
                 self.shares["cut", own, taint] += parameters.in_mask(behind)
                 taken |= behind
+        if len(value.cuts) >= MOST_CUTS and value.fed & ~taken and _MANY_CUTS not in plan.flow.limits:
+            plan.flow.limits.append(_MANY_CUTS)
         self.shares["frozen", own, None] += parameters.in_mask(value.frozen & ~taken)
         if all(piece.dead for piece in finest.pieces) and (cuts := [t for t in value.cuts if t.kind != "copy"]):
             term = finest.term
@@ -220,10 +229,9 @@ class Planner:
                 if user is not None and (maker := graph.ops[child]) is not None and maker is not user:
                     plan.first_use.setdefault((maker.stack, maker.module), user.stack)
         if any(graph.name_of(number) == "CompiledFunction" for number in plan.runs) and len(plan.finest) > 1:
-            flow.limits.append(
-                "a compiled region is one node of the graph, so each loss that uses any of its outputs seems to reach "
-                "all its parameters; run once with TORCHDYNAMO_DISABLE=1 to tell them apart"
-            )
+            flow.limits.append(_COMPILED)
+        if any(op.stack and op.stack.is_cut_off for op in running):
+            flow.limits.append(_DEEP_STACK)
         return plan
 
 

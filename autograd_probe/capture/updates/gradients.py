@@ -11,7 +11,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.forward.writes import Swap, assigns_all
 from autograd_probe.capture.guard import Part, guarded
-from autograd_probe.capture.records import Leaf, Readings, Stored, Trace, merged_gradients
+from autograd_probe.capture.records import MOST_READINGS, Leaf, Readings, Stored, Trace, merged_gradients
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _ZEROING = frozenset({"zero_", "_foreach_zero_"})
 _BY_ZERO = frozenset({"fill_", "mul_", "__imul__", "_foreach_mul_"})
 _COPYING = frozenset({"copy_", "_foreach_copy_"})
+_MANY_READINGS = events.Limit(f"a value computed from gradients is traced to the latest {MOST_READINGS} backwards only")
 
 
 class Gradients(Part):
@@ -33,9 +34,8 @@ class Gradients(Part):
         self.updated_by_hand = False  # since the latest backward
         self._read = 0  # the leaves whose gradient has been used since the latest backward
 
-    def new_reading(self, stack: Stack) -> events.Reading:
-        self.reading, self._read = events.Reading(stack), 0
-        return self.reading
+    def begin_reading(self, reading: events.Reading) -> None:
+        self.reading, self._read = reading, 0
 
     def note_deposit(self, records: list[events.Parameter]) -> None:
         self.holding.update(records)
@@ -265,6 +265,8 @@ class Gradients(Part):
         """A piece of flattened gradients is taken to be the parameter's own, where its own are among them."""
         if not sources or target.record is None:
             return ()
+        if len(sources) >= MOST_READINGS:
+            self.recorder.emit(_MANY_READINGS)
         if mine := [(reading, [target.record]) for reading, mask in sources.items() if mask & target.fed]:
             return mine
         return [(reading, self.recorder.parameters.in_mask(mask)) for reading, mask in sources.items()]

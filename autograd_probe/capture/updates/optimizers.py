@@ -82,14 +82,12 @@ class Optimizers(Part):
         return record, tensors, known.leaves
 
     def _introduce(self, known: KnownOptimizer, optimizer: Optimizer) -> events.Optimizer:
-        name, spelled = self.recorder.names.of_optimizer(optimizer)
-        old = self._by_name.get(name)
+        new = known.record = self.recorder.names.of_optimizer(optimizer)
+        old = self._by_name.get(new.name)
         if old is not None and old.record is not None and old.optimizer() is None:
             known.record = old.record
-        else:
-            known.record = events.Optimizer(name, "")
-        known.record.type, known.record.spelled = type(optimizer).__name__, spelled
-        self._by_name[name] = known
+            known.record.type, known.record.spelled = new.type, new.spelled
+        self._by_name[new.name] = known
         return known.record
 
     @in_bulk
