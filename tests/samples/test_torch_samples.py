@@ -24,6 +24,8 @@ with warnings.catch_warnings(action="ignore"):
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES = int(os.environ.get("SAMPLES", "2"))
 OPERATORS = [op for op in op_db if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")]
+IN_PLACE = [op for op in OPERATORS if op.inplace_variant and op.supports_inplace_autograd]
+IN_PLACE = [op for op in IN_PLACE if op.name != "float_power"]  # its result is a double
 
 
 def tensors(*values):
@@ -101,9 +103,28 @@ def test_operator(op, record_property):
         compare(make, record_property)
 
 
+def with_history(value):
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("op", IN_PLACE, ids=lambda op: op.formatted_name)
+def test_operator_in_place(op, record_property):
+    torch.manual_seed(0)
+    samples = op.sample_inputs("cpu", torch.float32, requires_grad=True)
+    for sample in itertools.islice((sample for sample in samples if not sample.broadcasts_input), SAMPLES):
+
+        def make(sample=sample):
+            copied = sample.transform(fresh)
+            inputs = tensors(copied.input, copied.args, copied.kwargs)
+            return lambda: op.inplace_variant(with_history(copied.input), *copied.args, **copied.kwargs), inputs
+
+        compare(make, record_property)
+
+
+@pytest.mark.parametrize("prepare", [lambda value: value, with_history], ids=["leaves", "activations"])
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.formatted_name)
-def test_module(info, training, record_property):
+def test_module(info, training, prepare, record_property):
     torch.manual_seed(0)
     samples = info.module_inputs_func(info, "cpu", torch.float32, requires_grad=True, training=training)
     for sample in [sample for sample in samples if sample.forward_input is not None][:SAMPLES]:
@@ -111,7 +132,7 @@ def test_module(info, training, record_property):
         def make(sample=sample):
             built, given = copy.deepcopy(sample.constructor_input), sample.forward_input
             module = info.module_cls(*built.args, **built.kwargs).to(torch.float32).train(training)
-            args, kwargs = torch.utils._pytree.tree_map(fresh, (given.args, given.kwargs))
+            args, kwargs = torch.utils._pytree.tree_map(lambda value: prepare(fresh(value)), (given.args, given.kwargs))
             return lambda: module(*args, **kwargs), [*tensors(args, kwargs), *list(module.parameters())[:3]]
 
         compare(make, record_property)

@@ -23,8 +23,9 @@ from autograd_probe.capture.plans.planner import Plan, Planner
 from autograd_probe.capture.records import OP, Leaf, Mark, Op, Region, Taint, Trace, combine, next_serial
 from autograd_probe.source.lines import Stack
 
-MOST_PLANS = 256
-FORMS_PER_LINE = 4
+MOST_LINES = 256  # whose plans are kept
+MOST_FORMS = 64  # for each line, as in a loop over tasks...
+MOST_NODES = 30_000  # ...of which all but the latest four must fit in so many nodes
 
 
 @dataclass(eq=False)
@@ -188,8 +189,10 @@ class Backward(Part):
         else:
             plan = planner.for_nested(outer, node, run.accumulates)
         plan.signature = signature
-        plans[:] = plan, *plans[: FORMS_PER_LINE - 1]
-        if len(self._plans) > MOST_PLANS:
+        plans.insert(0, plan)
+        while len(plans) > MOST_FORMS or (len(plans) > 4 and sum(len(kept.masks) for kept in plans) > MOST_NODES):
+            plans.pop()
+        if len(self._plans) > MOST_LINES:
             self._plans.popitem(last=False)
         return plan
 
