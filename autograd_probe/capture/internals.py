@@ -210,10 +210,12 @@ def checkpoint_call(variables: dict[str, Any]) -> tuple[tuple[Any, ...], bool]:
 
 # Function modes
 
-mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", "see operations", _always(0))
+mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", "see operations")
 _pop_mode: Callable[[], Any] = _find("_C._pop_torch_function_stack", "see operations")
-_push_mode: Callable[[Any], None] = _find("_C._push_on_torch_function_stack", "see operations", _always(None))
+_push_mode: Callable[[Any], None] = _find("_C._push_on_torch_function_stack", "see operations")
 _mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at", "see operations")
+if None in (mode_count, _pop_mode, _push_mode, _mode_at):  # a mode that can't be taken off must not be put on
+    mode_count, _push_mode = _always(0), _always(None)
 HANDLER_CODE = torch.overrides.handle_torch_function.__code__
 PROFILER_FUNCTIONS = "_record_function"  # how their names start
 

@@ -4,7 +4,9 @@ import contextlib
 import gc
 import inspect
 import io
+import json
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -302,42 +304,51 @@ def test_an_interrupt_at_any_moment_arrives_and_leaves_torch_as_it_was(seed):
     assert alarms(p.report) == ["inplace-modified"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "autograd._get_sequence_nr",
-        "_C._current_autograd_node",
-        "_C._DisableTorchDispatch",
-        "_foreach_norm",
-        "_C._functorch",
-    ],
-)
-def test_a_missing_private_name_costs_one_feature_and_is_said(name, tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(f"""
-import torch
-owner, _, attribute = "torch.{name}".rpartition(".")
-kept = getattr(eval(owner), attribute)
-delattr(eval(owner), attribute)
-from autograd_probe import probe
-p = probe(log=None)
-setattr(eval(owner), attribute, kept)
-try:
-    with p:
-        result = torch.ones(2, requires_grad=True).exp()
-        result += 1
-        result.sum().backward()
-except RuntimeError:
-    print(p.report)
-""")
+WITHOUT_EACH_NAME = """
+import json, sys, torch, torch.utils.checkpoint
+from torch.overrides import _get_current_function_mode_stack
+
+def without(name):
+    for module in [module for module in sys.modules if module.startswith("autograd_probe")]:
+        del sys.modules[module]
+    owner, _, attribute = f"torch.{name}".rpartition(".")
+    kept = getattr(eval(owner), attribute)
+    delattr(eval(owner), attribute)
+    from autograd_probe import probe
+    p = probe(log=None)
+    setattr(eval(owner), attribute, kept)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    try:
+        with p:
+            model(torch.ones(2)).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+            result = torch.ones(2, requires_grad=True).exp()
+            result += 1
+            result.sum().backward()
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error) and not _get_current_function_mode_stack()
+        return [finding.message for finding in p.report.findings if finding.severity != "note"], p.report.limits
+
+print(json.dumps({name: without(name) for name in sys.argv[1:]}))
+"""
+
+
+def test_a_missing_private_name_costs_one_feature_and_is_said(tmp_path):
+    names = re.findall(r'_find\(\s*"(.+?)"', inspect.getsource(internals)) + ["autograd._engine_run_backward"]
+    (script := tmp_path / "train.py").write_text(WITHOUT_EACH_NAME)
     printed = subprocess.run(
-        [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv[1])", script],
+        [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv.pop(1))", script, *names],
         capture_output=True,
         text=True,
         check=True,
     ).stdout
-    assert "`result += 1` changed result" in printed
-    assert f"this torch has no torch.{name}" in printed
+    outcomes = json.loads(printed)
+    assert len(outcomes) > 15
+    for name, (messages, limits) in outcomes.items():
+        (said,) = [limit for limit in limits if f"this torch has no torch.{name}," in limit]
+        writer = "a write that the probe did not see" if said.endswith("see operations") else "`result += 1`"
+        expected = [] if said.endswith("see backward()") else [writer]
+        assert [message.partition(" changed ")[0] for message in messages] == expected, name
 
 
 def test_freeing_a_deep_graph_does_not_overflow_the_stack():
