@@ -29,7 +29,7 @@ class Recording:
             key: [item if isinstance(item, str) else functools.partial(self._parameters_of, item) for item in items]
             for key, items in expect.items()
         }
-        self.session = Session(targets, ignore, self._found)
+        self.session = Session(targets, ignore, steps, self._found)
         self.output, self._window = output, Window(steps)
         self.cached: Report | None = None
         self._recorder: Recorder | None = None

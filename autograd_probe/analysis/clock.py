@@ -6,7 +6,8 @@ from autograd_probe import events
 
 
 class Clock:
-    def __init__(self) -> None:
+    def __init__(self, recorded: range | None = None) -> None:
+        self._first, self._stride = (recorded.start, recorded.step) if recorded else (0, 1)
         self.steps: collections.Counter[events.Optimizer] = collections.Counter()
         self.skips: collections.Counter[events.Optimizer] = collections.Counter()
         self.latest: dict[events.Optimizer, int] = {}  # the serial of each one's latest step
@@ -17,8 +18,15 @@ class Clock:
 
     @property
     def iterations(self) -> int:
-        """How many have ended, which is also the number of the current one."""
+        """How many have ended, which is also the index of the current one among those that are recorded."""
         return self._most or self.rounds
+
+    def number(self, offset: int = 0) -> int:
+        """Of the current iteration or one near it, as the program counts."""
+        return self.number_of(self.iterations + offset)
+
+    def number_of(self, index: int) -> int:
+        return self._first + index * self._stride
 
     def on_step(self, event: events.Step) -> None:
         self.latest[event.optimizer] = event.serial

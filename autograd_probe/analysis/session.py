@@ -29,9 +29,11 @@ Target = Sequence[str | Callable[[], list[events.Parameter]]]
 
 
 class Session:
-    def __init__(self, expect: Mapping[str, Target], ignore: Sequence[str], found: Callable[[Finding], None]) -> None:
+    def __init__(
+        self, expect: Mapping[str, Target], ignore: Sequence[str], steps: range | None, found: Callable[[Finding], None]
+    ) -> None:
         self.expect, self.ignore, self.found = expect, [entry.partition(":")[::2] for entry in ignore], found
-        self.clock, self.timeline = Clock(), Timeline()
+        self.clock, self.timeline = Clock(steps), Timeline()
         self.ledger = Ledger(self.clock, self.receive)
         self.losses = Losses(self.ledger)
         self.modules: dict[events.Module, None] = {}  # the outermost
@@ -181,6 +183,8 @@ class Session:
                 update.unknown += wording.names_of(self.losses.unknown.get(optimizer, ()))
         result.updates = list(updates.values())
         result.timeline = self.timeline.iterations(name_of)
+        for iteration in result.timeline:
+            iteration.first = self.clock.number_of(iteration.first)
         result.limits = [*self.limits, *self.losses.limits, *self.timeline.limits]
         named: list[events.Module | events.Optimizer | events.Parameter]
         named = [*tables.modules, *self.optimizers, *tables.order]

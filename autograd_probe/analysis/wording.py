@@ -120,7 +120,9 @@ def covering(parameters: Iterable[events.Parameter]) -> list[events.Module | eve
 
 
 def summary(parameters: Iterable[events.Parameter]) -> str:
-    return listed(sorted(part.name for part in covering(parameters)))
+    given = list(parameters)
+    named = [parameter for parameter in given if not (parameter.is_input and parameter.anonymous)]
+    return listed(sorted(part.name for part in covering(named or given)))
 
 
 def spelled(part: events.Module | events.Parameter | events.Optimizer) -> str:

@@ -151,6 +151,8 @@ class Recorder:
         for text in internals.LOST:
             sink.receive(events.Limit(text))
         self.optimizers.introduced.clear()
+        if self.sinks == [sink]:
+            self.clearing.resume()
 
     def detach(self, sink: Sink, is_interrupted: bool = False) -> None:
         self.is_sound &= not is_interrupted

@@ -106,6 +106,7 @@ class Op(Trace):
     finite: bool | Tensor = True  # on an accelerator, a number of the probe's own that is finite if the result was
     form: tuple[Any, ...] = ()  # all that a flow's plan depends on
     dead: tuple[tuple[Trace, bool], ...] = ()  # summands that lost their history, and whether each is subtracted
+    has_negative_factor = False
     slot: int | None = None
     to_itself = False  # as in the assignment that ends `v[0] *= 2`
     chosen: str = ""  # by p.name()
@@ -120,6 +121,10 @@ class Op(Trace):
     @property
     def name(self) -> str:
         return self.kind.name
+
+    @property
+    def negates(self) -> bool:
+        return self.has_negative_factor or self.kind.stem in ("neg", "negative", "rsub")
 
     @property
     def is_scaling(self) -> bool:

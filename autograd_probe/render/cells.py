@@ -62,7 +62,7 @@ class Cell(NamedTuple):
         phrases = []
         for (state, by, place), count in self.outcomes:
             phrase = WORDS.get(state, state)
-            phrase += f" by {by}" if by and names_optimizer else ""
+            phrase += f" by {by.removeprefix('by ')}" if by and names_optimizer else ""
             phrase += f", {place}" if place else ""
             phrases.append(phrase + (f" ({count} of {self.size})" if count < self.size else ""))
         return "; ".join(phrases) or "-"

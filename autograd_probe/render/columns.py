@@ -28,7 +28,8 @@ class Formula:
         name = self.loss.name
         spells_its_terms = _is_source_text(name) and all(term in name for term in self.terms)
         signed = " ".join(f"{'-' if term in self.loss.subtracted else '+'} {term}" for term in self.terms)
-        return f"{name} = {signed.removeprefix('+ ')}" if self.terms and not spells_its_terms else name
+        signed = f"-{signed[2:]}" if signed.startswith("-") else signed[2:]
+        return f"{name} = {signed}" if self.terms and not spells_its_terms else name
 
 
 def choose_columns(report: Report, loss: str | None = None) -> list[Column]:

@@ -24,7 +24,9 @@ def versions(report: Report) -> str:
 
 
 def iteration_title(iteration: Iteration) -> str:
-    return f"iteration {iteration.first}" + (f" and {iteration.count - 1:,} like it" if iteration.count > 1 else "")
+    return f"iteration {iteration.first}" + (
+        f" and {iteration.count - 1:,} more like it" if iteration.count > 1 else ""
+    )
 
 
 def moment_subject(moment: Moment) -> str:

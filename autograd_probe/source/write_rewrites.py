@@ -12,10 +12,19 @@ _RANDOM_FILLS = frozenset({"normal_", "uniform_", "random_", "bernoulli_", "expo
 
 
 def written_name(line: Line | None) -> str | None:
-    """The tensor that an in-place operation writes to, as the line spells it."""
+    """The variable through which an in-place operation writes, as the line spells it."""
     at = expression_at(line)
     target = _target(at[1]) if at else None
     return at[0].text(target) if at and target else None
+
+
+def written_tensor(line: Line | None, operation: str) -> str | None:
+    """Such as `parts[0]`, for a write that is known not to go through a view."""
+    at = expression_at(line)
+    place = _place(at[1]) if at else None
+    if operation == "__setitem__" and isinstance(place, ast.Subscript):
+        place = place.value
+    return at[0].text(place) if at and place else None
 
 
 def writes_to_argument(line: Line | None) -> bool:
@@ -125,17 +134,20 @@ def _rebound(tree: Tree, call: ast.Call, name: str | None, replacement: str) -> 
     return statement
 
 
-def _target(node: Located) -> ast.expr | None:
-    target: ast.expr | None = None
+def _place(node: Located) -> ast.expr | None:
     if isinstance(node, ast.AugAssign):
-        target = node.target
-    elif isinstance(node, ast.Subscript):
-        target = node
-    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
-        in_namespace = _is_namespace(dotted(node.func.value) or "")
-        target = next(iter(node.args), None) if in_namespace else node.func.value
-    elif isinstance(node, ast.Call):
-        target = next((keyword.value for keyword in node.keywords if keyword.arg == "out"), None)
+        return node.target
+    if isinstance(node, ast.Subscript):
+        return node
+    if not isinstance(node, ast.Call):
+        return None
+    if isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_"):
+        return next(iter(node.args), None) if _is_namespace(dotted(node.func.value) or "") else node.func.value
+    return next((keyword.value for keyword in node.keywords if keyword.arg == "out"), None)
+
+
+def _target(node: Located) -> ast.expr | None:
+    target = _place(node)
     while isinstance(target, ast.Subscript):
         target = target.value
     return target

@@ -133,3 +133,80 @@ def test_not_in_a_layer_whose_bias_was_left_out(had_gradients):
         steep(net(x)).backward(inputs=[layer.weight for layer in net])
         optimizer.step()
     assert "sqrt()" in origin(p)
+
+
+def test_not_in_a_dropped_batch_when_later_code_makes_the_nan():
+    net, optimizer, x = setting()
+    with probe(log=None) as p:
+        steep(net(x)).backward()
+        optimizer.zero_grad()
+        gentle(net(x)).backward()
+        net[0].weight.grad /= 0
+        optimizer.step()
+    assert origin(p) is None
+
+
+def test_not_in_a_layer_whose_weight_has_a_hook():
+    net, optimizer, x = setting()
+    net[1].weight.register_hook(lambda grad: grad / 0)
+    with probe(log=None) as p:
+        gentle(net(x)).backward()
+        optimizer.step()
+    assert origin(p) is None
+
+
+def test_in_a_modules_backward_hook():
+    net, optimizer, x = setting()
+    net[1].register_full_backward_hook(lambda module, given, taken: (given[0] / 0,))
+    with probe(log=None) as p:
+        gentle(net(x)).backward()
+        optimizer.step()
+    assert p.report.findings[0].message.endswith("it began in a backward hook of net.1")
+
+
+def test_in_the_result_of_grad_that_was_used():
+    net, optimizer, x = setting()
+    with probe(log=None) as p:
+        _, *used = [torch.autograd.grad(loss(net(x)), [*net.parameters()]) for loss in (steep_too, gentle, steep)]
+        for parameter, one, other in zip(net.parameters(), *used, strict=True):
+            parameter.grad = one + other
+        optimizer.step()
+    assert "sqrt()" in origin(p)
+
+
+def test_in_the_result_of_grad_that_an_update_by_hand_takes():
+    weight = torch.ones(3, requires_grad=True)
+    with probe(log=None) as p:
+        (grad,) = torch.autograd.grad(steep(weight), weight)
+        with torch.no_grad():
+            weight -= 0.1 * grad
+    assert "sqrt()" in origin(p)
+
+
+def test_behind_master_weights():
+    net, _, x = setting()
+    master = [parameter.detach().double().requires_grad_() for parameter in net.parameters()]
+    optimizer = torch.optim.SGD(master, lr=0.1)
+    with probe(log=None) as p:
+        for loss in (steep, gentle):
+            loss(net(x)).backward()
+        for copy, parameter in zip(master, net.parameters(), strict=True):
+            copy.grad = parameter.grad.double()
+        net.zero_grad()
+        optimizer.step()
+    assert "sqrt()" in origin(p)
+    assert p.report.findings[0].parameters == [f"master[{index}]" for index in range(6)]
+
+
+def test_in_a_recurrent_layer_whose_gradient_explodes():
+    cell, head, state = nn.Linear(3, 3), nn.Linear(3, 1), torch.zeros(3)
+    nn.init.zeros_(cell.bias)
+    nn.init.constant_(cell.weight, 100)
+    optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()], lr=0.1)
+    with probe(log=None) as p:
+        for _ in range(30):
+            state = cell(state)
+            state = state.tanh()
+        head(state).sum().backward()
+        optimizer.step()
+    assert origin(p) == "state = cell(state)"

@@ -110,3 +110,20 @@ def test_a_nan_is_traced_to_its_line(seed):
     (finding,) = [finding for finding in p.report.findings if finding.code.startswith("nonfinite")]
     assert ".sqrt()" in source_at(finding, "origin")
     assert "backward of sqrt" in finding.message
+
+
+class Hooked(nn.Module):
+    def forward(self, x):
+        x.register_hook(lambda grad: (-1 - grad.abs()).sqrt())
+        return x
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_layer_is_blamed_for_a_nan_that_a_hook_makes(seed):
+    model = random_model(random.Random(seed), Hooked())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with probe(log=None) as p:
+        model(torch.randn(2, 4, 4)).square().mean().backward()
+        optimizer.step()
+    (finding,) = p.report.findings
+    assert (finding.code, [site.role for site in finding.sites]) == ("nonfinite-gradient", ["step"])

@@ -19,11 +19,14 @@ class IdleOptimizer(Rule):
         # A wrapper steps for the optimizer inside it, and another optimizer may have taken over.
         idle = [o for o in session.optimizers if not any(owner in steps for p in o.parameters for owner in p.owners)]
         if parameters := [parameter for optimizer in idle for parameter in optimizer.parameters]:
-            during = f" in {counted(session.clock.iterations, 'iteration')}" if steps else " inside the block"
+            during = "inside the block"  # it may have stepped outside it
+            if steps:
+                during = (
+                    f"in {counted(session.clock.iterations, 'iteration')}, so {summary(parameters)} stayed as it was"
+                )
             yield self.finding(
                 "note",
-                f"{listed(map(session.name_of, idle))} never stepped{during}, "
-                f"so {summary(parameters)} stayed as it was",
+                f"{listed(map(session.name_of, idle))} never stepped {during}",
                 sites=present(site(idle[0].built.stack if idle[0].built else None, "built")),
                 parameters=names_of(parameters),
                 help=[f"if that is not meant, call {spelled(idle[0])}.step() after backward()"],

@@ -73,7 +73,7 @@ class InplaceModified(Rule):
     def _name(self, failure: events.Spoiled) -> str:
         saved, write = failure.saved, failure.write
         if write and not (saved.parameter or saved.is_buffer or write.through_view or write.stack.passes("/torch/nn/")):
-            if name := write_rewrites.written_name(write.stack.innermost):
+            if name := write_rewrites.written_tensor(write.stack.innermost, write.operation):
                 is_indexed = write.operation == "__setitem__" or saved.node == "CopySlices"
                 return saved.name or (f"a part of {name}" if is_indexed and not saved.is_result else name)
         return saved_name(saved)

@@ -43,7 +43,10 @@ class NonfiniteGradient(Rule):
         if isinstance(step, events.Step) and step.skipped:
             message = f"the scaler keeps skipping {who}: the gradient is not finite even at a scale below 1"
         repair = "no operation's backward was seen to make it: check gradient hooks, and code that changes .grad"
-        if origin is not None:
+        if origin is not None and origin.name == "BackwardHookFunction":
+            message += f"; it began in a backward hook of {origin.module or 'a module'}"
+            repair = "check what that hook returns"
+        elif origin is not None:
             message += f"; it began in the backward of {operation_name(origin.name)}"
             repair = _REPAIRS.get(
                 found.node, "make its inputs safe before it runs; masking its result mends only the forward"
@@ -53,7 +56,7 @@ class NonfiniteGradient(Rule):
             message,
             sites=present(
                 operation_site(origin, "origin", "its backward turned a finite gradient into NaN or infinity"),
-                site(step.stack, "step", f"in iteration {self.session.clock.iterations - 1}"),
+                site(step.stack, "step", f"in iteration {self.session.clock.number(-1)}"),
             ),
             parameters=names_of(found.parameters),
             help=[repair],

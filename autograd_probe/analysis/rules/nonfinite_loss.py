@@ -26,7 +26,7 @@ class NonfiniteLoss(Rule):
             )
         return self.finding(
             "warning",
-            f"{listed(names)} became NaN or infinite in iteration {self.session.clock.iterations}, "
+            f"{listed(names)} became NaN or infinite in iteration {self.session.clock.number()}, "
             "while the weights were finite",
             sites=present(
                 operation_site(origin, "origin", "made the first value that is not finite"),

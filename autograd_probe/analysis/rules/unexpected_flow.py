@@ -31,6 +31,15 @@ class UnexpectedFlow(Rule):
         if self.session.expect and event.backward.outer is None:
             self.intent.note(event.backward)
 
+    def on_read(self, event: events.Read) -> None:
+        """The gradient of a detached copy may be carried on by hand, to what lies behind the cut."""
+        copies = [parameter for parameter in event.parameters if parameter.is_input] if self.session.expect else []
+        for deposit in (deposit for held in self.session.ledger.groups(copies) for deposit in held.deposits):
+            for share in deposit.call.flow.shares:
+                for term in set(share.terms).intersection(deposit.share.terms) if share.cut else ():
+                    for key in self.intent.keys_of(term):
+                        self._got[key].update(share.parameters)
+
     def on_applied(self, event: Applied) -> None:
         if self.session.expect and not event.step.skipped:
             self._judge(event.parameters, event.deposits, event.step)

@@ -9,6 +9,7 @@ from autograd_probe.analysis.rules import NewFlow, Rule
 from autograd_probe.analysis.rules.dead_loss import DeadLoss
 from autograd_probe.analysis.wording import listed, names_of, present, site, spelled, summary
 from autograd_probe.report import Finding
+from autograd_probe.source.lines import Stack
 from autograd_probe.words import counted
 
 
@@ -20,12 +21,15 @@ class UnreachedParameter(Rule):
         self._waiting: dict[events.Parameter, events.Step] = {}
         self._served: set[events.Parameter] = set()
         self._cuts: dict[events.Parameter, events.Cut] = {}
+        self._excluded: dict[events.Parameter, Stack] = {}  # by that backward's inputs=
 
     def on_new_flow(self, event: NewFlow) -> None:
         for share in event.backward.flow.shares:
             if share.cut:
                 for parameter in share.parameters:
                     self._cuts.setdefault(parameter, share.cut)
+            elif share.state == "excluded":
+                self._excluded.update(dict.fromkeys(share.parameters, event.backward.stack))
 
     def on_deposited(self, event: events.Deposited) -> None:
         self._served.update(event.parameters)
@@ -54,8 +58,9 @@ class UnreachedParameter(Rule):
             cut = self._cuts.get(parameter)
             if cut is None or cut.stack not in dead.cuts:
                 is_idle = cut is None and _container_of(parameter) in routed
-                groups[cut.stack if cut else None, cut is None, is_idle, parameter.successor is None].append(parameter)
-        for (_, _, is_idle, _), parameters in groups.items():
+                cause = cut.stack if cut else self._excluded.get(parameter), cut is None, parameter.successor is None
+                groups[cause, is_idle].append(parameter)
+        for (_, is_idle), parameters in groups.items():
             yield self._finding(parameters, is_idle)
 
     def _finding(self, parameters: list[events.Parameter], is_idle: bool) -> Finding:
@@ -78,6 +83,9 @@ class UnreachedParameter(Rule):
                 cut_wording.repair(cut),
                 f"if {part} is meant to stay fixed, freeze it with requires_grad_(False)",
             ]
+        elif backward := self._excluded.get(parameters[0]):
+            finding.sites[:0] = present(site(backward, "backward", f"leaves {part} out of inputs="))
+            finding.help = [f"add {part} to inputs=; or, if it is meant to stay fixed, leave it out of {owners}"]
         elif successors:
             finding.notes.append(f"{summary(successors)} has taken its place, and {owners} does not own that")
             finding.help = [f"build {spelled(step.optimizer)} after the replacement"]

@@ -114,6 +114,12 @@ class Graph:
                     inner.append(child)
         return found
 
+    def uses_several_results(self, name: str) -> bool:
+        """Of any one node of that name."""
+        alike = {node for number, node in enumerate(self.nodes) if self.name_of(number) == name}
+        edges = {edge for node in self.nodes for edge in node.next_functions if edge[0] in alike} if alike else ()
+        return len(edges) > len(alike)
+
     def serial_of(self, number: int) -> int:
         op = self.ops[number]
         return op.serial if op else 0

@@ -236,6 +236,7 @@ class Backward(Part):
                 self.recorder.emit(event)
             if error is None and run.mark and not run.accumulates:
                 self._note_results(run, results)
+                self.recorder.nan_gradients.check_results(run, results)
         if isinstance(error, Exception):
             self.recorder.postmortem.explain_backward(run, error)
 

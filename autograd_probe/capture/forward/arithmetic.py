@@ -36,6 +36,8 @@ class Arithmetic(Part):
             self._note_slot(op, call, target)
         if role is Role.SCALE:
             op.zero = call.kind.stem.startswith("mul") and any(map(_is_zero, call.args))
+            if any(type(factor) in (int, float) and factor < 0 for factor in call.args):
+                op.has_negative_factor, op.form = True, (*op.form, "-")
             if call.kind.stem not in ("mul", "multiply") and not target.requires_grad:
                 op.kind = OTHER  # a reciprocal
         elif target.dim() <= 1:

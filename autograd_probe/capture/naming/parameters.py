@@ -71,11 +71,13 @@ class Parameters(Part):
                     self.bind(leaf, tensor, name, known.record)
                     return
 
-    def of(self, tensors: list[Tensor], fallback: list[str] | None = None) -> list[events.Parameter]:
-        """`fallback` has a name for each, in case no variable holds it."""
+    def of(
+        self, tensors: list[Tensor], fallback: list[str] | None = None, *, are_trained: bool = False
+    ) -> list[events.Parameter]:
+        """`fallback` has a name for each, in case no variable holds it. What is trained is worth a deeper search."""
         leaves = [self.tensors.leaf(tensor) for tensor in tensors]
         if missing := [tensor for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.record is None]:
-            is_partial = self._find(missing)
+            is_partial = self._find(missing, are_trained)
             for index, (tensor, leaf) in enumerate(zip(tensors, leaves, strict=True)):
                 if leaf.record is None:
                     name = fallback[index] if fallback else self._unnamed(leaf, tensor)
@@ -83,10 +85,10 @@ class Parameters(Part):
                     record.anonymous, record.is_beyond_search = True, is_partial and leaf.is_parameter
         return [leaf.record for leaf in leaves if leaf.record]
 
-    def _find(self, tensors: list[Tensor]) -> bool:
+    def _find(self, tensors: list[Tensor], are_trained: bool = False) -> bool:
         """True if some may lie beyond the search."""
         wanted = {id(tensor) for tensor in tensors}
-        only_inputs = not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+        only_inputs = not are_trained and not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
         searches = (
             [(Origin.USER, 0), (Origin.USER, 2)]
             if only_inputs

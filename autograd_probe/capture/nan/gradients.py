@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -63,26 +64,41 @@ class NonfiniteGradients(Part):
         except Exception as error:
             self.recorder.fault(error)
 
-    def check_deposits(self, run: Run, found: list[Tensor | None]) -> None:
+    def check_deposits(self, run: Run, grads: list[Tensor | None]) -> None:
         """Now, since clipping would spread a NaN to all gradients and hide where it came from."""
-        if run.watch is None or run.graph is None or run.plan is None:
-            return
-        grads = [grad for grad in found if grad is not None]
-        if finite.are_plainly_finite(grads):
-            self._are_checked &= len(grads) == len(found)  # FSDP moves them elsewhere
-            return
-        self._are_checked = False
+        present = [grad for grad in grads if grad is not None]
+        if finite.are_plainly_finite(present if run.watch else []):
+            self._are_checked &= len(present) == len(grads)  # FSDP moves them elsewhere
+        else:
+            self._are_checked = False
+            self._keep(run, grads, self.recorder.gradients.reading, self.watches.spoiled)
+
+    def check_results(self, run: Run, results: Sequence[Tensor | None]) -> None:
+        """Those of grad(), which may yet become a `.grad` or an update."""
+        assert run.graph and run.mark
+        if run.watch and not finite.are_plainly_finite([result for result in results if result is not None]):
+            by_input = dict(zip(map(id, run.inputs), results, strict=False))
+            self._keep(run, [by_input.get(id(leaf)) for leaf in run.graph.variables], run.mark.event.reading, ())
+
+    def _keep(
+        self, run: Run, grads: list[Tensor | None], reading: events.Reading, spoiled: Container[events.Parameter]
+    ) -> None:
+        """`grads` has an entry for each of the graph's variables. Those that were spoiled before are no evidence."""
+        assert run.watch and run.graph and run.plan and run.mark
+        graph, watch = run.graph, run.watch
         present = [
             (number, leaf.record, grad)
-            for number, leaf, grad, shares in zip(
-                run.graph.accumulators, run.leaves, found, run.plan.groups, strict=True
-            )
-            if shares and grad is not None and leaf.record and leaf.record not in self.watches.spoiled
+            for number, leaf, grad, shares in zip(graph.accumulators, run.leaves, grads, run.plan.groups, strict=True)
+            if shares and grad is not None and leaf.record and leaf.record not in spoiled
         ]
         checks = finite.check_each([grad for _, _, grad in present])
-        run.watch.leaves = {number: (record, check) for (number, record, _), check in zip(present, checks, strict=True)}
-        run.watch.seeds = finite.check(run.seeds)
-        self.watches.add(run.watch)
+        watch.leaves = {number: (record, check) for (number, record, _), check in zip(present, checks, strict=True)}
+        watch.seeds = finite.check(run.seeds)
+        if run.mark.event.watched:
+            watch.tampered = {number for number, op in enumerate(graph.ops) if op and op.watchers}
+            hooked = map(internals.has_gradient_hooks, graph.variables)
+            watch.tampered.update(itertools.compress(graph.accumulators, hooked))
+        self.watches.add(watch, reading, run.accumulates)
 
     def note_change(self) -> None:
         """Something other than a backward has changed a gradient."""

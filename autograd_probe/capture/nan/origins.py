@@ -21,6 +21,7 @@ _ROUTING = frozenset(
 )
 # A NaN that enters one of these shows in the gradients of its parameters, which are checked anyway.
 _LAYERS = frozenset({"Addmm", "Mm", "Convolution", "NativeLayerNorm", "NativeBatchNorm", "CudnnBatchNorm"})
+_UNKNOWN = -1  # among the numbers of suspects: a hook, or whatever spoiled a gradient further up
 
 Suspect = tuple[events.Operation | None, str]  # with the name of its backward function
 
@@ -45,6 +46,7 @@ class Watch:
     results: dict[int, tuple[Check, Check]] = field(default_factory=dict)  # of what came in, and what went out
     leaves: dict[int, tuple[events.Parameter, Check]] = field(default_factory=dict)  # that it added to, if in doubt
     seeds: Check = True  # of the gradients that it started from
+    tampered: set[int] = field(default_factory=set)  # the nodes whose gradient passes a hook of the user's first
     nested: dict[int | None, Watch] = field(default_factory=dict)  # by the reentrant checkpoint that ran each
 
 
@@ -87,8 +89,7 @@ def origin_of(watch: Watch, spoiled: set[events.Parameter]) -> Suspect | None:
 
 def _origin_above(watch: Watch, targets: list[int]) -> Suspect | None:
     bad = {number for number, (_, check) in watch.leaves.items() if not finite.read(check)}
-    # Another use of a layer's weight may be what spoiled it, so a node that was caught in the act comes first.
-    for by_elimination in (False, True):
+    for by_elimination in (False, True):  # a node that was caught in the act comes first
         carried = _follow(watch, bad, by_elimination)
         if found := {carried[number] for number in targets if number in carried}:
             origin = next(number for number in watch.checks.order if number in found)
@@ -107,26 +108,33 @@ def _origin_inside(watch: Watch | None) -> Suspect | None:
 def _follow(watch: Watch, bad: set[int], by_elimination: bool) -> dict[int, int]:
     """For each node that non-finite gradient arrives at, where that began. A node that was finite has dropped it."""
     checks = watch.checks
+    witnesses = watch.leaves.keys() - watch.tampered
     carried: dict[int, int] = {}
     unchecked: dict[int, set[int]] = collections.defaultdict(set)  # the suspects that hand a node gradient unchecked
 
     def sole(candidates: set[int]) -> int | None:
+        if _UNKNOWN in candidates:
+            return None
         lines = {operation.stack if (operation := checks.suspects[n][0]) else None: n for n in candidates}
         return next(iter(lines.values())) if by_elimination and len(lines) == 1 else None
 
     for number in checks.order:
         origin, handing = carried.get(number), unchecked[number]
+        if number in watch.tampered:
+            handing = handing | {_UNKNOWN}
         if number in checks.hooked:
             came_finite, went_finite = map(finite.read, watch.results.get(number, (True, True)))
             origin = None if went_finite else number if came_finite else sole(handing) if origin is None else origin
-            handing = {number} if checks.suspects[number][1] in _LAYERS else set()
-        elif spoiled := [leaf in bad for leaf in checks.witnessed.get(number, ()) if leaf in watch.leaves]:
-            if not all(spoiled):
-                is_sole_use = number in checks.exclusive
-                origin = (number if is_sole_use else sole({number})) if any(spoiled) else None
-            elif origin is None:
-                origin = sole(handing or {number})
-            handing = {number}
+            handing = {_UNKNOWN} if not came_finite else {number} if checks.suspects[number][1] in _LAYERS else set()
+        elif spoiled := [leaf in bad for leaf in checks.witnessed.get(number, ()) if leaf in witnesses]:
+            if not any(spoiled):
+                origin, handing = None, {number}
+            elif number not in checks.exclusive:  # another use of its parameters may be what spoiled them
+                origin, handing = origin if all(spoiled) else None, handing | {number}
+            elif not all(spoiled):
+                origin, handing = number, {number}
+            else:
+                origin, handing = sole(handing or {number}) if origin is None else origin, {_UNKNOWN}
         elif number in checks.suspects:
             handing = handing | {number}
         elif number in bad and origin is None and (found := sole(handing)) is not None:

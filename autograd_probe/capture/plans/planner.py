@@ -32,6 +32,10 @@ _COMPILED = (
     "a compiled region is one node of the graph, so each loss that uses any of its outputs seems to reach all its "
     "parameters; run once with TORCHDYNAMO_DISABLE=1 to tell them apart"
 )
+_REENTRANT = (
+    "a reentrant checkpoint is one node of the graph, so each loss that uses any of its results seems to reach all "
+    "its parameters; pass use_reentrant=False to tell them apart"
+)
 _DEEP_STACK = f"only the innermost {DEEPEST} frames of a call were kept, so names from the outer ones are missing"
 _MANY_CUTS = f"only the nearest {MOST_CUTS} lines that cut a value are kept, so what lies behind others shows as -"
 
@@ -230,6 +234,8 @@ class Planner:
                     plan.first_use.setdefault((maker.stack, maker.module), user.stack)
         if any(graph.name_of(number) == "CompiledFunction" for number in plan.runs) and len(plan.finest) > 1:
             flow.limits.append(_COMPILED)
+        if len(plan.finest) > 1 and graph.uses_several_results("CheckpointFunction"):
+            flow.limits.append(_REENTRANT)
         if any(op.stack and op.stack.is_cut_off for op in running):
             flow.limits.append(_DEEP_STACK)
         return plan

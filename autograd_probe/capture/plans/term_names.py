@@ -115,7 +115,10 @@ class Namer:
         spelled = [h for h in holders if h.spelled and h.depth == here and (in_frame or h.kind is HolderKind.ARGUMENT)]
         term.spelled = spelled[0].spelled if spelled else ""
         term.summand = summand(piece, term.spelled, bearers[0] if bearers else None, self.call)
-        term.subtracted = piece.negative
+        # What lies above the name is the sum's doing, and what lies below it the term's own.
+        above = piece.chain.index(bearers[0]) if bearers else 0
+        term.subtracted = piece.parent is not None and piece.negative != _negates(piece.chain[:above])
+        piece.flips_parts = _negates(piece.chain[above:])
         term.by_function = best is not None and best.kind is HolderKind.FUNCTION
         term.scaled = any(op.is_scaling for op in piece.chain)
         self.pieces_of[term] = [piece]
@@ -190,13 +193,19 @@ def _parts(piece: Piece, own: dict[Piece, list[Holder]]) -> list[list[Piece]]:
     pending = piece.parts[::-1]
     while pending:
         part = pending.pop()
-        part.negative = part.subtracted != (part.parent is not piece and bool(part.parent and part.parent.negative))
+        parent = part.parent or piece
+        is_flipped = piece.flips_parts if parent is piece else parent.negative != _negates(parent.chain)
+        part.negative = part.subtracted != is_flipped
         if part.parts and not own[part]:
             pending += reversed(part.parts)
         else:
             key = part if own[part] else (_stack_of(part), part.dead is None)
             groups.setdefault(key, []).append(part)
     return list(groups.values())
+
+
+def _negates(ops: list[Op]) -> bool:
+    return sum(op.negates for op in ops) % 2 == 1
 
 
 def _stack_of(piece: Piece) -> Stack | None:

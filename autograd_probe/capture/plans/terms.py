@@ -26,6 +26,7 @@ class Piece:
     dead: Trace | None = None
     subtracted: bool = False
     negative: bool = False  # subtracted from the nearest term above it
+    flips_parts: bool = False  # as in `term = -(a + b)`
     in_difference: bool = False
     leaf: Leaf | None = None  # it is a leaf itself, such as a rewrapped number
     starts: list[int] = field(default_factory=list)  # for a vector's slot: the values written to it

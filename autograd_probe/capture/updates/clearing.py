@@ -52,24 +52,42 @@ class Clearing(Part):
 
     def interrupt(self) -> None:
         for known in self.recorder.optimizers.all_known():
-            known.version = None
+            witness = _witness(known)
+            known.version = None if witness is None else internals.safe_version_of(witness)
+
+    @guarded
+    def resume(self) -> None:
+        """An optimizer may have stepped between two blocks, on what the first had left."""
+        gradients = self.recorder.gradients
+        for known in self.recorder.optimizers.all_known():
+            if known.record and self._has_moved(known):
+                gradients.forget([record for record in known.record.parameters if record in gradients.holding])
+
+    def _has_moved(self, known: KnownOptimizer) -> bool:
+        """Since the last look."""
+        witness, before = _witness(known), known.version
+        known.version = None if witness is None else internals.safe_version_of(witness)
+        return before is not None and known.version not in (None, before)
 
     def _notice_hidden_step(self, known: KnownOptimizer, frame: FrameType) -> None:
         """A compiled step runs no hooks. It shows as a new version of a parameter that no write accounts for."""
-        optimizer = known.optimizer()
-        watched = optimizer.param_groups[0]["params"][-1:] if optimizer is not None and optimizer.param_groups else []
-        for tensor in watched:
-            before, version = known.version, internals.safe_version_of(tensor)
-            known.version = version
-            if before is None or before == version or self.thread.steps:
-                return
-            leaf = self.tensors.leaf(tensor)
-            writes = leaf.storage.writes if leaf.storage else None
-            if writes and writes[-1].after == version:
-                return
-            gradients = self.recorder.gradients
-            if optimizer is not None and leaf.record in gradients.holding and leaf.record not in gradients.stepped:
-                self.recorder.emit(events.Limit("a step in compiled code is shown at the zero_grad() that follows it"))
-                known.steps += 1
-                self.recorder.steps.announce(Step(optimizer, sites.stack_at(frame, self.thread.base), False))
-                self.recorder.after_step(id(optimizer))
+        if not self._has_moved(known) or self.thread.steps:
+            return
+        optimizer, witness, gradients = known.optimizer(), _witness(known), self.recorder.gradients
+        assert optimizer is not None and witness is not None
+        leaf = self.tensors.leaf(witness)
+        writes = leaf.storage.writes if leaf.storage else None
+        if writes and writes[-1].after == known.version:
+            return
+        if leaf.record in gradients.holding and leaf.record not in gradients.stepped:
+            self.recorder.emit(events.Limit("a step in compiled code is shown at the zero_grad() that follows it"))
+            known.steps += 1
+            self.recorder.steps.announce(Step(optimizer, sites.stack_at(frame, self.thread.base), False))
+            self.recorder.after_step(id(optimizer))
+
+
+def _witness(known: KnownOptimizer) -> Tensor | None:
+    """The parameter whose version stands for all."""
+    optimizer = known.optimizer()
+    groups = optimizer.param_groups if optimizer is not None else []
+    return next(reversed(groups[0]["params"]), None) if groups else None

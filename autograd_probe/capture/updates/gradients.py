@@ -11,6 +11,7 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.forward.writes import Swap, assigns_all
 from autograd_probe.capture.guard import Part, guarded
+from autograd_probe.capture.naming.trees import tensors_of
 from autograd_probe.capture.records import MOST_READINGS, Leaf, Readings, Stored, Trace, merged_gradients
 from autograd_probe.source.lines import Stack
 
@@ -53,25 +54,25 @@ class Gradients(Part):
                 elif (left := self._left.pop(record, None)) and left[:2] != self._stamp(grad)[:2]:
                     changed.append(record)
         self.clear(gone, None)
-        self._forget(changed)
+        self.forget(changed)
 
     @guarded
     def interrupt(self, in_the_middle: bool) -> None:
-        """Recording stops for a while. From now on, each step notes what it left, to tell that from new gradients."""
-        self._forget(list(self.holding if in_the_middle else self.stepped - self._left.keys()))
+        """Recording stops for a while. A probe that has come back once notes what it leaves, to know it again."""
+        for known in self.recorder.optimizers.all_known() if self._is_interrupted and not in_the_middle else ():
+            for tensor in tensors_of(known.optimizer()):
+                leaf = self.tensors.known_leaf(tensor)
+                if leaf and leaf.record and leaf.record in self.stepped and tensor.grad is not None:
+                    self._left.setdefault(leaf.record, self._stamp(tensor.grad))
+        self.forget(list(self.holding if in_the_middle else self.stepped - self._left.keys()))
         self.recorder.clearing.interrupt()
         self._is_interrupted = True
-
-    def note_stepped(self, leaves: list[Leaf], tensors: list[Tensor]) -> None:
-        for leaf, tensor in zip(leaves, tensors, strict=True) if self._is_interrupted else ():
-            if leaf.record is not None and tensor.grad is not None:
-                self._left[leaf.record] = self._stamp(tensor.grad)
 
     def _stamp(self, grad: Tensor) -> tuple[int, int, Stored | None]:
         stored = self.tensors.stored(grad)
         return id(stored), internals.safe_version_of(grad), stored
 
-    def _forget(self, records: list[events.Parameter]) -> None:
+    def forget(self, records: list[events.Parameter]) -> None:
         if records:
             self.stepped.difference_update(records)
             self.recorder.nan_gradients.watches.release(records)
@@ -105,15 +106,12 @@ class Gradients(Part):
         leaf = self.tensors.leaf(tensor)
         if value is None:
             self.release([leaf])
-            self.clear([self._record(leaf, tensor)], call.stack)
+            self.clear(self.recorder.parameters.of([tensor]), call.stack)
             return
         if internals.address_of(value) != call.before:
-            self._record(leaf, tensor)
+            self.recorder.parameters.of([tensor], are_trained=True)
             self._assign(leaf, self.used_trace(value), call.stack)
         self._locate(leaf, value)
-
-    def _record(self, leaf: Leaf, tensor: Tensor) -> events.Parameter:
-        return leaf.record or self.recorder.parameters.of([tensor])[0]
 
     def _locate(self, leaf: Leaf, grad: Tensor) -> None:
         stored = self.tensors.stored(grad)
@@ -232,9 +230,9 @@ class Gradients(Part):
         self.holding.add(leaf.record)
         self.recorder.nan_gradients.note_change()
         self._read &= ~leaf.fed
-        self.recorder.emit(
-            events.Assigned(leaf.record, self._ingredients(trace.gradients if trace else None, leaf), adds)
-        )
+        ingredients = self._ingredients(trace.gradients if trace else None, leaf)
+        self.recorder.nan_gradients.watches.assign(leaf.record, ingredients, adds)
+        self.recorder.emit(events.Assigned(leaf.record, ingredients, adds))
 
     def _write_parameter(self, leaf: Leaf, value: Tensor, source: Trace, stack: Stack, serial: int) -> None:
         if leaf.record is None:
@@ -242,6 +240,7 @@ class Gradients(Part):
         if source.gradients:
             ingredients = self._ingredients(source.gradients, leaf)
             self.recorder.nan_gradients.note_change()
+            self.recorder.nan_gradients.watches.assign(leaf.record, ingredients, adds=True)
             self.recorder.nan_gradients.check_gradients([leaf.record], [value], skipped=True)
             self.recorder.emit(events.HandUpdate(leaf.record, ingredients, stack, serial))
             self.updated_by_hand = True

@@ -106,7 +106,7 @@ class Optimizers(Part):
         ]
         for parameter in record.parameters:
             parameter.owners = [owner for owner in parameter.owners if owner is not record]
-        record.parameters = self.recorder.parameters.of(tensors, places)
+        record.parameters = self.recorder.parameters.of(tensors, places, are_trained=True)
         for parameter, leaf in zip(record.parameters, known.leaves, strict=True):
             parameter.is_input, parameter.successor = False, leaf.successor.record if leaf.successor else None
             if record not in parameter.owners:

@@ -142,7 +142,6 @@ class Steps(Part):
             after = internals.versions_of(step.moving)
             self.recorder.writes.log_step(step.leaves, step.versions, after, step.stack, record)
             self.recorder.measure.after_step(step, record)
-            self.recorder.gradients.note_stepped(step.leaves, step.moving)
         step.moving = []
 
     @guarded
