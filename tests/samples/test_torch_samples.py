@@ -25,7 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES = int(os.environ.get("SAMPLES", "2"))
 OPERATORS = [op for op in op_db if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")]
 IN_PLACE = [op for op in OPERATORS if op.inplace_variant and op.supports_inplace_autograd]
-IN_PLACE = [op for op in IN_PLACE if op.name != "float_power"]  # its result is a double
+# One gives a double, and the other reads beyond the copy that it would get.
+IN_PLACE = [op for op in IN_PLACE if op.name not in ("float_power", "as_strided")]
 
 
 def tensors(*values):
@@ -43,7 +44,7 @@ def overwrite(victim):
 
 def outcome(make, victim_number, block):
     """Gives the outputs, the gradients and the error; None if there is no such victim, or it can't be written."""
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed formats a stack for each kind of device
     forward, inputs = make()
     with block:
         outputs = tensors(forward())
@@ -84,6 +85,11 @@ def compare(make, record_property):
     record_property("runs", (runs, spoiled))
 
 
+def is_reproducible(sample):
+    """This driver of lstsq gives other bits from call to call, also without the probe."""
+    return sample.kwargs.get("driver") != "gelsy"
+
+
 def fresh(value):
     return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, torch.Tensor) else value
 
@@ -91,7 +97,8 @@ def fresh(value):
 @pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.formatted_name)
 def test_operator(op, record_property):
     torch.manual_seed(0)
-    for sample in itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=True), SAMPLES):
+    samples = op.sample_inputs("cpu", torch.float32, requires_grad=True)
+    for sample in itertools.islice(filter(is_reproducible, samples), SAMPLES):
 
         def make(sample=sample):
             copied = sample if "as_strided" in op.name else sample.transform(fresh)

@@ -34,6 +34,7 @@ class Modules(Part):
     any_passing = False
 
     def enter(self, module: nn.Module, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | Op:
+        """What `leave` needs. For the usual call of a plain layer, that is just its record."""
         recorder, thread = self.recorder, self.thread
         base, running, record = thread.base, thread.running, thread.module
         call = depth = None
@@ -45,21 +46,19 @@ class Modules(Part):
             if known is None or record is None:
                 with internals.unobserved():
                     known = self._enter_outermost(module, known, stack)
-            if known is None:
-                pass
-            elif (kind := known.kind) is not None:
-                arguments = internals.arguments_of_layer(module, args[0]) if len(args) == 1 and not kwargs else None
-                # The mode is off already inside a step, or a torch function that has been seen.
-                if arguments and not _is_traced() and (depth := internals.remove_mode(recorder.mode)) is not None:
-                    if op := recorder.layers.start_usual(kind, stack, known.record, arguments):
-                        return op
-                    call = recorder.layers.start(kind, stack, frame, arguments)
-            elif known.is_opaque or (known.has_fast_path and not module.training):
-                with internals.unobserved():
-                    call, depth = self._enter_unseen(module, known, stack, frame, (args, kwargs))
-            elif known.is_ddp:
-                recorder.distributed.enter(module, known.record)
             if known is not None:
+                if (kind := known.kind) is not None:
+                    arguments = internals.arguments_of_layer(module, args[0]) if len(args) == 1 and not kwargs else None
+                    # The mode is off already inside a step, or a torch function that has been seen.
+                    if arguments and not _is_traced() and (depth := internals.remove_mode(recorder.mode)) is not None:
+                        if op := recorder.layers.start_usual(kind, stack, known.record, arguments):
+                            return op
+                        call = recorder.layers.start(kind, stack, frame, arguments)
+                elif known.is_opaque or (known.has_fast_path and not module.training):
+                    with internals.unobserved():
+                        call, depth = self._enter_unseen(module, known, stack, frame, (args, kwargs))
+                elif known.is_ddp:
+                    recorder.distributed.enter(module, known.record)
                 thread.running, thread.module = module, known.record
             thread.base = stack
             return base, running, record, call, depth, known

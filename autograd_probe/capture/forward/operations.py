@@ -178,7 +178,7 @@ class Operations(Part):
         cuts: tuple[Taint, ...] = ()
         leaves: tuple[Leaf, ...] = ()
         nearest, oldest, earliest = None, call.first, call.first
-        for trace in call.traces:  # `combine`, and more, in one loop
+        for trace in call.traces:  # `combine`, and more, in one loop; `Layers.start_usual` must agree with it
             fed |= trace.fed
             if trace.frozen:
                 frozen |= trace.frozen

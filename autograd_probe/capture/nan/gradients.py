@@ -66,8 +66,10 @@ class NonfiniteGradients(Part):
 
     def check_deposits(self, run: Run, grads: list[Tensor | None]) -> None:
         """Now, since clipping would spread a NaN to all gradients and hide where it came from."""
+        if run.watch is None:
+            return
         present = [grad for grad in grads if grad is not None]
-        if finite.are_plainly_finite(present if run.watch else []):
+        if finite.are_plainly_finite(present):
             self._are_checked &= len(present) == len(grads)  # FSDP moves them elsewhere
         else:
             self._are_checked = False
