@@ -21,4 +21,5 @@ def render(report: Report, ending: str, *, loss: str | None = None, depth: int |
         from autograd_probe.render.picture import report_picture
 
         return report_picture(report, ending[1:], loss=loss, depth=depth)
-    raise ValueError(f"unknown file ending {ending!r}; use one of {' '.join(ENDINGS)}")
+    views = " ".join(known for known in ENDINGS if known != ".json")
+    raise ValueError(f"unknown file ending {ending!r}; use one of {views}")
