@@ -173,8 +173,8 @@ class Tensors:
             aliases = stored.aliases = stored.aliases or {}
             aliases.pop(address := internals.address_of(tensor), None)
             aliases[address] = trace
-            if len(aliases) > MOST_ALIASES:
-                del aliases[next(iter(aliases))]
+            if len(aliases) > MOST_ALIASES and aliases.pop(next(iter(aliases))).own_counter:
+                stored.lost_data_alias = True
 
     def _adopt(self, top: Node) -> Op:
         """Work out what fed a node that was made unseen, or under an earlier probe."""

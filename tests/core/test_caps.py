@@ -45,6 +45,10 @@ def writes(n):
     return "fit = net(x).sum()\n" + lines("x.data.mul_(1)", n) + "fit.backward()"
 
 
+def data_aliases(n):
+    return f"aliases = [x.data for _ in range({n})]; fit = net(x).sum(); aliases[0].mul_(1); fit.backward()"
+
+
 def large_write(n):
     return f"data = torch.ones({n} * 2**17, 2); fit = net(data).sum(); data.data[0].mul_(1); fit.backward()"
 
@@ -96,6 +100,7 @@ def buried_parameter(n):
         (deposits, 64, 65, "latest 64 different backwards"),
         (readings, 63, 65, "latest 64 backwards"),
         (writes, 32, 33, "latest 32 writes"),
+        (data_aliases, 64, 65, "latest 64 aliases"),
         (large_write, 16, 17, "more than 16 MiB"),
         (verdicts, 20, 21, "20 findings of unused-loss"),
         (warnings, 20, 21, "20 findings of stale-gradient"),
@@ -125,6 +130,36 @@ def test_gradients_combined_by_hand_are_credited_to_every_task(run):
         optimizer.step()
     """)
     assert [cell(outcome.report, f"task_{i}", "net.weight") for i in range(12)] == ["applied"] * 12
+
+
+def test_a_new_data_alias_in_each_step_meets_no_cap(run):
+    outcome = run("""
+        weight, history = torch.ones(2, requires_grad=True), []
+        for _ in range(100):
+            history.append(weight.data)
+            weight.square().sum().backward()
+            weight.data.sub_(0.01 * weight.grad)
+            with torch.no_grad():
+                weight.clamp_(min=0)
+            weight.grad = None
+    """)
+    assert (outcome.codes, outcome.report.limits) == ([], [])
+
+
+@pytest.mark.parametrize(("depth", "limits"), [(10, 0), (20_001, 1)])
+def test_a_search_for_a_holder_that_is_cut_short_is_reported(run, depth, limits):
+    outcome = run(f"""
+        import queue
+        net = nn.Linear(2, 1); optimizer = torch.optim.SGD(net.parameters(), lr=0.1); hidden = queue.SimpleQueue()
+        chain = torch.ones(1, requires_grad=True)
+        for _ in range({depth}):
+            chain = chain + 1
+        for _ in range(30):
+            optimizer.zero_grad(); fit = net(torch.ones(2)).sum(); fit.backward(); optimizer.step()
+            hidden.put(fit)
+    """)
+    assert outcome.codes == ["graph-retained"]
+    assert outcome.report.limits == ["the search for what holds old graphs stopped after 20,000 nodes"] * limits
 
 
 def test_a_running_average_of_gradients_meets_no_cap(run):

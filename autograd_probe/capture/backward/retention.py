@@ -20,6 +20,7 @@ ENOUGH = 3  # earlier iterations
 ENOUGH_UNPROVEN = 24  # where no holder is found, since a garbage collection may yet free them
 MOST_STARTS = 1000
 LONGEST_SEARCH = 20_000
+_LONG_SEARCH = events.Limit(f"the search for what holds old graphs stopped after {LONGEST_SEARCH:,} nodes")
 
 
 class Retention(Part):
@@ -62,6 +63,8 @@ class Retention(Part):
             line = _storing_line(name, variable.line, made) if "[" in variable.name else (made.user if made else None)
             self._report(list(held.values()), made, line, name)
         elif len(iterations) >= ENOUGH_UNPROVEN:
+            if budget[0] < 0:
+                self.recorder.emit(_LONG_SEARCH)
             self._report([ops[0] for ops in iterations], iterations[0][-1].stack, None, "")
         else:
             count = len(iterations)

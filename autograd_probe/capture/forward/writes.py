@@ -13,8 +13,8 @@ from autograd_probe import events
 from autograd_probe.capture import internals
 from autograd_probe.capture.forward.functions import Role, has_plain_form
 from autograd_probe.capture.guard import Part, in_bulk
-from autograd_probe.capture.records import Leaf, Stored, Write, next_serial
-from autograd_probe.capture.tensors import extent_of, shape_of
+from autograd_probe.capture.records import Leaf, Stored, Trace, Write, next_serial
+from autograd_probe.capture.tensors import MOST_ALIASES, extent_of, shape_of
 from autograd_probe.source.lines import Stack
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ LARGEST_FINGERPRINT = 16 * 2**20  # for a write to a part of a storage
 _LARGE_WRITE = events.Limit(
     f"a write through .data to a part of more than {LARGEST_FINGERPRINT >> 20} MiB was not checked; deep=True checks it"
 )
+_MANY_ALIASES = events.Limit(f"writes through .data were checked only for a tensor's latest {MOST_ALIASES} aliases")
 
 
 class Swap(NamedTuple):
@@ -49,6 +50,8 @@ class Writes(Part):
                 call.before = fingerprint(stored)
             else:
                 self.recorder.emit(_LARGE_WRITE)
+        elif writes and _may_be_lost_alias(target, stored) and self._may_be_saved(stored):
+            self.recorder.emit(_MANY_ALIASES)
 
     def _may_be_saved(self, stored: Stored) -> bool:
         if stored.leaves:
@@ -198,9 +201,19 @@ def assigns_all(call: Call) -> bool:
     return index is Ellipsis or (isinstance(index, slice) and index.start is index.stop is index.step is None)
 
 
-def _has_own_counter(tensor: Tensor, stored: Stored) -> bool:
+def _alias(tensor: Tensor, stored: Stored) -> Trace | None:
     if not stored.aliases:
-        return False
+        return None
     base = internals.base_of(tensor)
-    alias = stored.aliases.get(internals.address_of(tensor if base is None else base))
+    return stored.aliases.get(internals.address_of(tensor if base is None else base))
+
+
+def _has_own_counter(tensor: Tensor, stored: Stored) -> bool:
+    alias = _alias(tensor, stored)
     return alias is not None and alias.own_counter
+
+
+def _may_be_lost_alias(tensor: Tensor, stored: Stored) -> bool:
+    if not stored.lost_data_alias or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+        return False
+    return _alias(tensor, stored) is None
