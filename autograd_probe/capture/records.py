@@ -186,6 +186,7 @@ class Stored(weakref.ref["UntypedStorage"]):
     trace: Trace | None = None  # of its tensors without history...
     aliases: dict[int, Trace] | None = None  # ...apart from these
     lost_data_alias = False  # one made by `.data` fell out of `aliases`
+    lost_origin = False  # one did that had passed other cuts than `trace`
     leaves: tuple[Leaf, ...] = ()
     gradients: dict[int, tuple[Leaf, int]] | None = None  # by offset: whose `.grad` lies there, and its length
     writes: list[Write] | None = None

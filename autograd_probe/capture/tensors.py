@@ -173,8 +173,10 @@ class Tensors:
             aliases = stored.aliases = stored.aliases or {}
             aliases.pop(address := internals.address_of(tensor), None)
             aliases[address] = trace
-            if len(aliases) > MOST_ALIASES and aliases.pop(next(iter(aliases))).own_counter:
-                stored.lost_data_alias = True
+            if len(aliases) > MOST_ALIASES:
+                lost = aliases.pop(next(iter(aliases)))
+                stored.lost_data_alias |= lost.own_counter
+                stored.lost_origin |= _cut_lines(lost) != _cut_lines(stored.trace)
 
     def _adopt(self, top: Node) -> Op:
         """Work out what fed a node that was made unseen, or under an earlier probe."""
@@ -199,6 +201,10 @@ class Tensors:
         combine(op, traces)
         top.metadata[OP] = op
         return op
+
+
+def _cut_lines(trace: Trace | None) -> set[object]:
+    return {taint.stack for taint in trace.cuts} if trace else set()
 
 
 def tensors_in(values: Iterable[object]) -> list[Tensor]:

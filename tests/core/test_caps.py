@@ -49,6 +49,14 @@ def data_aliases(n):
     return f"aliases = [x.data for _ in range({n})]; fit = net(x).sum(); aliases[0].mul_(1); fit.backward()"
 
 
+def detached_aliases(n):
+    return f"""
+hidden = net(x); first = hidden.detach()
+later = [hidden.detach() for _ in range({n})]
+heads[0](later[0]).sum().backward()
+"""
+
+
 def large_write(n):
     return f"data = torch.ones({n} * 2**17, 2); fit = net(data).sum(); data.data[0].mul_(1); fit.backward()"
 
@@ -101,6 +109,7 @@ def buried_parameter(n):
         (readings, 63, 65, "latest 64 backwards"),
         (writes, 32, 33, "latest 32 writes"),
         (data_aliases, 64, 65, "latest 64 aliases"),
+        (detached_aliases, 64, 65, "keep the line that cut them"),
         (large_write, 16, 17, "more than 16 MiB"),
         (verdicts, 20, 21, "20 findings of unused-loss"),
         (warnings, 20, 21, "20 findings of stale-gradient"),
@@ -142,6 +151,16 @@ def test_a_new_data_alias_in_each_step_meets_no_cap(run):
             with torch.no_grad():
                 weight.clamp_(min=0)
             weight.grad = None
+    """)
+    assert (outcome.codes, outcome.report.limits) == ([], [])
+
+
+def test_many_views_behind_one_cut_meet_no_cap(run):
+    outcome = run("""
+        teacher, student = nn.Linear(2, 2), nn.Linear(2, 2)
+        targets = teacher(torch.ones(100, 2)).detach()
+        rows = [targets[i] for i in range(100)]
+        sum(F.mse_loss(student(torch.ones(2)), row) for row in rows).backward()
     """)
     assert (outcome.codes, outcome.report.limits) == ([], [])
 

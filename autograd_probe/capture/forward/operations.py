@@ -16,13 +16,14 @@ from autograd_probe.capture.forward.functions import Kind
 from autograd_probe.capture.guard import Part, guarded
 from autograd_probe.capture.internals import Node, base_of, grad_fn_of, next_sequence_number, unobserved, versions_of
 from autograd_probe.capture.records import OP, Leaf, Op, Taint, Trace, merged_cuts, next_serial
-from autograd_probe.capture.tensors import tensors_in, tensors_nested
+from autograd_probe.capture.tensors import MOST_ALIASES, tensors_in, tensors_nested
 from autograd_probe.source.lines import Origin, Stack
 
 Through = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 # These change gradients without changing which losses they came from.
 _KEEPING_GRADIENTS = ("/nn/utils/clip_grad.py", "/distributed/fsdp/", "/nn/parallel/distributed.py")
+_MANY_ORIGINS = events.Limit(f"only a tensor's latest {MOST_ALIASES} aliases keep the line that cut them")
 
 
 class Call:
@@ -113,6 +114,8 @@ class Operations(Part):
         recorder = self.recorder
         stored = self.tensors.find(tensor)
         if stored is not None:
+            if stored.lost_origin and trace is stored.trace:
+                recorder.emit(_MANY_ORIGINS)
             if stored.gradients:
                 trace = recorder.gradients.trace_of(tensor, stored) or trace
             if stored.aliases and tensor is call.inputs[0]:
