@@ -104,6 +104,7 @@ class Finding:
     grade: str = "seen"  # one of GRADES: how well its cause is known
     edits: list[Edit] = field(default_factory=list)  # the likeliest first; the code in `help` is made from them
     command: str = ""  # it tries those edits on the program
+    iteration: int | None = None  # the one in which it was found; None for a verdict on the whole run
 
 
 @dataclass
@@ -130,6 +131,8 @@ class Loss:
     fates: list[Fate] = field(default_factory=list)  # a parameter is in several only if several optimizers apply it
     not_measured: str = ""  # why measure=True gave no norms
     subtracted: list[str] = field(default_factory=list)  # the terms that have a minus sign
+    nan_norms: list[str] = field(default_factory=list)  # the parameters whose norm is NaN, which JSON has no number for
+    infinite_norms: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -159,6 +162,7 @@ class Parameter:
     module: str = ""  # empty for a tensor that no module holds
     shape: list[int] = field(default_factory=list)
     optimizers: list[str] = field(default_factory=list)  # those that own it
+    trainable: bool | None = None  # it required grad while its model was in use; None if that is not known
 
 
 @dataclass
@@ -183,6 +187,7 @@ class Overlap:
 
     losses: list[str]
     dots: dict[str, float] = field(default_factory=dict)  # by parameter
+    norms: dict[str, dict[str, float]] = field(default_factory=dict)  # of a loss that has been measured again since
 
 
 @dataclass
