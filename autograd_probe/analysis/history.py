@@ -8,7 +8,6 @@ import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from autograd_probe import events
 from autograd_probe.analysis.clock import Clock
@@ -17,15 +16,7 @@ from autograd_probe.analysis.losses import Losses, LossRecord
 MOST_COLUMNS = 128
 ALWAYS_KEPT = 3  # the first so many
 RECENT_MEASURES = 12  # sampled steps whose dot products are kept
-_UNREAD = -1.0  # no norm is negative
-
-
-class Reading(NamedTuple):
-    """The norms of one parameter's gradient, of its weights, and of their change. Each is None if it wasn't read."""
-
-    gradient: float | None
-    size: float | None
-    change: float | None
+UNREAD = -1.0  # no norm is negative
 
 
 @dataclass(eq=False)
@@ -44,8 +35,11 @@ class Column:
     losses: dict[LossRecord, float] = field(default_factory=dict)
     shares: dict[LossRecord, tuple[list[events.Parameter], array[float]]] = field(default_factory=dict)
     is_finite: bool = True
-    _parameters: list[events.Parameter] = field(default_factory=list)
-    _norms: array[float] = field(default_factory=lambda: array("d"))  # three for each parameter
+    parameters: tuple[events.Parameter, ...] = ()  # one that two optimizers step comes twice, and the later counts
+    # For each of them, the norms of its gradient, of its weights and of their change, or UNREAD
+    gradients: array[float] = field(default_factory=lambda: array("d"))
+    sizes: array[float] = field(default_factory=lambda: array("d"))
+    changes: array[float] = field(default_factory=lambda: array("d"))
 
     @property
     def iteration(self) -> int:
@@ -53,23 +47,25 @@ class Column:
 
     @property
     def has_norms(self) -> bool:
-        return bool(self._parameters)
+        return bool(self.parameters)
 
     def add_norms(self, sample: events.Sample) -> None:
-        self._parameters += sample.parameters
-        for gradient, movement in zip(sample.gradients, sample.movements, strict=True):
-            self._norms.append(_UNREAD if gradient is None else gradient)
-            self._norms.extend(movement or (_UNREAD, _UNREAD))
+        self.parameters += tuple(sample.parameters)
+        self.gradients += _packed(sample.gradients)
+        self.sizes += _packed(sample.sizes)
+        self.changes += _packed(sample.changes)
         self.is_finite &= math.isfinite(sum(filter(None, sample.gradients)) + sum(sample.losses.values()))
 
-    def readings(self) -> dict[events.Parameter, Reading]:
-        """Return the latest reading of each parameter."""
-        norms = (None if norm == _UNREAD else norm for norm in self._norms)
-        return dict(zip(self._parameters, map(Reading, norms, norms, norms), strict=True))
+    def gradient_of(self) -> dict[events.Parameter, float]:
+        return dict(zip(self.parameters, self.gradients, strict=True))
 
     def unsampled(self) -> set[events.Parameter]:
         """Return the parameters that were stepped in this iteration, though their optimizer had no sample due."""
-        return {parameter for some in self.round.stepped for parameter in some}.difference(self._parameters)
+        return set().union(*self.round.stepped).difference(self.parameters)
+
+
+def _packed(norms: Sequence[float | None]) -> array[float]:
+    return array("d", [UNREAD if norm is None else norm for norm in norms])
 
 
 class History:

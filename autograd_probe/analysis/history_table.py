@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from autograd_probe import events, report_data
-from autograd_probe.analysis.history import Column
+from autograd_probe.analysis.history import UNREAD, Column
 from autograd_probe.analysis.losses import LossRecord
 
 Rows = Mapping[str, Sequence[str]]  # the parameters in each row of the flow table
@@ -25,7 +25,7 @@ def history_table(columns: list[Column], loss_names: Mapping[LossRecord, str], r
         updates.append(ratios)
         for record, (parameters, values) in column.shares.items():
             if record in loss_names:
-                by_group = groups.norms(zip(parameters, values, strict=True))
+                by_group = groups.norms(tuple(parameters), values)
                 shares[loss_names[record]][index] = {name: by_group[name] for name in by_group if name in groups.large}
     return report_data.History(
         iterations=[column.iteration for column in columns],
@@ -43,6 +43,7 @@ class _Groups:
         self.large = set(rows)  # the rows and the outer modules
         self._row_of = {parameter: row for row, parameters in rows.items() for parameter in parameters}
         self._names: dict[events.Parameter, list[str]] = {}
+        self._positions: dict[tuple[events.Parameter, ...], dict[str, list[int]]] = {}
 
     def of(self, parameter: events.Parameter) -> list[str]:
         if parameter not in self._names:
@@ -54,12 +55,21 @@ class _Groups:
                 self._names[parameter] = []
         return self._names[parameter]
 
-    def norms(self, norms: Iterable[tuple[events.Parameter, float]]) -> dict[str, float]:
-        parts = collections.defaultdict(list)
-        for parameter, norm in norms:
+    def norms(self, parameters: tuple[events.Parameter, ...], norms: Sequence[float]) -> dict[str, float]:
+        """Return the norm of each group, over those of its parameters that were read."""
+        groups = self._positions.get(parameters) or self._positions.setdefault(parameters, self._grouped(parameters))
+        if UNREAD in norms:
+            groups = {name: [each for each in some if norms[each] != UNREAD] for name, some in groups.items()}
+        norm_at = norms.__getitem__
+        return {name: math.hypot(*map(norm_at, positions)) for name, positions in groups.items() if positions}
+
+    def _grouped(self, parameters: tuple[events.Parameter, ...]) -> dict[str, list[int]]:
+        """Return the positions of each group's parameters. Of one that comes twice, the later counts."""
+        groups = collections.defaultdict(list)
+        for parameter, position in {parameter: position for position, parameter in enumerate(parameters)}.items():
             for name in self.of(parameter):
-                parts[name].append(norm)
-        return {name: math.hypot(*values) for name, values in parts.items()}
+                groups[name].append(position)
+        return groups
 
 
 def _losses(column: Column, loss_names: Mapping[LossRecord, str]) -> dict[str, float]:
@@ -72,12 +82,13 @@ def _losses(column: Column, loss_names: Mapping[LossRecord, str]) -> dict[str, f
 
 def _norms_and_ratios(column: Column, groups: _Groups) -> tuple[dict[str, float], dict[str, float]]:
     """A norm needs all of a group's gradients. A ratio is taken over those of its weights whose change is known."""
-    readings = column.readings().items()
-    norms = groups.norms((parameter, each.gradient) for parameter, each in readings if each.gradient is not None)
-    sizes = groups.norms((parameter, each.size) for parameter, each in readings if each.size is not None)
-    changes = groups.norms((parameter, each.change) for parameter, each in readings if each.change is not None)
+    norms = groups.norms(column.parameters, column.gradients)
+    sizes = groups.norms(column.parameters, column.sizes)
+    changes = groups.norms(column.parameters, column.changes)
     ratios = {name: changes[name] / size for name, size in sizes.items() if size}
-    unread = [parameter for parameter, each in readings if each.gradient is None]
+    unread = []
+    if UNREAD in column.gradients:
+        unread = [parameter for parameter, norm in column.gradient_of().items() if norm == UNREAD]
     for parameter in (*unread, *column.unsampled()):
         for name in groups.of(parameter):
             norms.pop(name, None)
@@ -92,8 +103,6 @@ def _series(samples: list[dict[str, float]]) -> dict[str, report_data.Series]:
 def _written(value: float | None) -> report_data.Value:
     if value is None:
         return None
-    if math.isnan(value):
-        return "nan"
-    if math.isinf(value):
-        return "inf"
-    return float(f"{value:.6g}")
+    if math.isfinite(value):
+        return float(f"{value:.6g}")
+    return "nan" if math.isnan(value) else "inf"

@@ -108,7 +108,8 @@ class Sample:
     losses: Mapping[Term, float]  # the weighted values, summed over the backwards since the previous update
     parameters: Sequence[Parameter]
     gradients: Sequence[float | None]  # for each parameter: the norm, or None if it can't be read
-    movements: Sequence[tuple[float, float] | None]  # likewise: the norms of its weights and of their change
+    sizes: Sequence[float | None]  # likewise, the norm of its weights...
+    changes: Sequence[float | None]  # ...and of their change; it has both or neither
 
 
 @dataclass(eq=False)

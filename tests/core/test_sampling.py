@@ -44,12 +44,12 @@ def test_what_has_a_turn_only_now_and_then_makes_up_for_the_samples_that_it_miss
     ],
 )
 def test_norms(tensor, norm):
-    (answer,) = Readout(Context(Tensors())).norms([tensor])
-    assert answer.value == pytest.approx(norm, rel=1e-6, abs=0, nan_ok=True)
+    (answer,) = Readout(Context(Tensors())).norms([tensor]).values()
+    assert answer == pytest.approx(norm, rel=1e-6, abs=0, nan_ok=True)
 
 
 def test_what_cannot_be_read_has_no_norm():
-    assert Readout(Context(Tensors())).norms([None, torch.ones(2, device="meta")]) == [None, None]
+    assert Readout(Context(Tensors())).norms([None, torch.ones(2, device="meta")]).values() == [None, None]
 
 
 def test_norms_of_many_come_in_their_order_whatever_the_shapes():
@@ -59,12 +59,12 @@ def test_norms_of_many_come_in_their_order_whatever_the_shapes():
     tensors = [torch.randn(shape, generator=generator) * scale for shape, scale in zip(shapes, scales, strict=True)]
     answers = Readout(Context(Tensors())).norms(tensors)
     expected = [tensor.double().norm().item() for tensor in tensors]
-    assert [answer.value for answer in answers] == pytest.approx(expected, rel=1e-5, abs=0)
+    assert answers.values() == pytest.approx(expected, rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 8])
 def test_a_tensor_that_has_lost_memory_is_not_read_along_with_whole_ones(kept_bytes):
     lost = torch.ones(4)
     lost.untyped_storage().resize_(kept_bytes)
-    first, second = Readout(Context(Tensors())).norms([torch.ones(4), lost])
-    assert first.value == 2 and second is None
+    first, second = Readout(Context(Tensors())).norms([torch.ones(4), lost]).values()
+    assert first == 2 and second is None

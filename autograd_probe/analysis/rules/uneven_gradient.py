@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Mapping
 
 from autograd_probe import events
-from autograd_probe.analysis.history import Reading
 from autograd_probe.analysis.rule import Rule
 from autograd_probe.analysis.sites import present, site, stack_of
 from autograd_probe.analysis.wording import names_of
@@ -30,12 +29,11 @@ class UnevenGradient(Rule):
         columns = [column for column in self.program.history.columns if column.has_norms][-SAMPLES:]
         if len(columns) < SAMPLES:
             return
-        readings = [column.readings() for column in columns]
         for depths in self._layers_by_depth().values():
-            profiles = [_profile(depths, reading) for reading in readings]
-            slopes = set(map(_slope, profiles))
-            if slopes in ({1}, {-1}):
-                yield self._finding(profiles[-1], grows=1 in slopes)
+            latest = _profile(depths, columns[-1].gradient_of())
+            slope = _slope(latest)
+            if slope and all(_slope(_profile(depths, column.gradient_of())) == slope for column in columns[:-1]):
+                yield self._finding(latest, grows=slope == 1)
 
     def _layers_by_depth(self) -> dict[events.Module, dict[int, list[events.Module]]]:
         """For each model, return its layers by the length of their shortest way from a loss."""
@@ -74,12 +72,12 @@ class UnevenGradient(Rule):
         )
 
 
-def _profile(depths: dict[int, list[events.Module]], readings: Mapping[events.Parameter, Reading]) -> list[Size]:
+def _profile(depths: dict[int, list[events.Module]], norms: Mapping[events.Parameter, float]) -> list[Size]:
     """Return the largest gradient of a matrix at each depth. Biases and gains have scales of their own."""
     profile = []
     for _, layers in sorted(depths.items()):
-        weights = [each for layer in layers for each in layer.parameters if len(each.shape) > 1 and each in readings]
-        sizes = [((readings[each].gradient or 0) / math.sqrt(math.prod(each.shape) or 1), each) for each in weights]
+        weights = [each for layer in layers for each in layer.parameters if len(each.shape) > 1 and each in norms]
+        sizes = [(norms[each] / math.sqrt(math.prod(each.shape) or 1), each) for each in weights]
         usable = [size for size in sizes if 0 < size[0] < math.inf]
         if usable:
             profile.append(max(usable, key=lambda size: size[0]))

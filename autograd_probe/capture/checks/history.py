@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from autograd_probe.capture.checks.term_values import TermValues, values_of
 from autograd_probe.capture.checks.unchanged_weights import UnchangedWeights
 from autograd_probe.capture.internals.scalers import grad_scale_of
 from autograd_probe.capture.internals.tensors import is_flat_shard
-from autograd_probe.capture.state.readout import Magnitude, Readout
+from autograd_probe.capture.state.readout import Magnitude, Norms, Readout
 from autograd_probe.capture.state.running import RunningBackward, Update
 from autograd_probe.capture.state.sampling import Sampling
-from autograd_probe.capture.state.weight_samples import Movement, WeightSample
+from autograd_probe.capture.state.weight_samples import Movements, WeightSample
 from autograd_probe.capture.tracking.finite_values import FiniteValues
+
+_dtype_of = operator.attrgetter("dtype")
 
 
 class _Before(NamedTuple):
@@ -27,7 +30,7 @@ class _Before(NamedTuple):
 
     step: events.Step
     totals: dict[object, Any]  # of the terms
-    gradients: list[Magnitude | None]
+    gradients: Norms
     scale: Magnitude | None  # a fused optimizer unscales the gradients itself
     weights: WeightSample
 
@@ -42,7 +45,7 @@ class History(Check):
     def setup(self) -> None:
         self._before: dict[events.Optimizer, _Before] = {}  # for each sampled step in progress
         self._updated_by_hand: set[events.Parameter] = set()
-        self._after_backward: dict[events.Parameter, tuple[Magnitude | None, WeightSample]] = {}  # for those
+        self._after_backward: dict[events.Parameter, tuple[Norms, WeightSample]] = {}  # for those
 
     def before_step(self, update: Update) -> None:
         step = update.event
@@ -53,12 +56,12 @@ class History(Check):
         if not self.sampling.is_due_for(step.optimizer):
             return
         if step.skipped or not update.tensors:  # the overflow for which a scaler skips a step is no divergence
-            self.readout.later(self._emit, step, totals, (), [], None, [])
+            self.readout.later(self._emit, step, totals, (), Norms(0), None, Movements(0))
             return
-        pairs = zip(update.tensors, update.grads, strict=True)
-        gradients = self.readout.norms([None if is_flat_shard(weight) else grad for weight, grad in pairs])
+        gradients = self.readout.norms(_without_flat_shards(update.grads, update))
         scale = self.readout.number(grad_scale_of(update.optimizer))
-        self._before[step.optimizer] = _Before(step, totals, gradients, scale, WeightSample(update.tensors))
+        weights = WeightSample(_without_flat_shards(update.tensors, update))
+        self._before[step.optimizer] = _Before(step, totals, gradients, scale, weights)
 
     def after_step(self, update: Update) -> None:
         if any(step.optimizer is update.optimizer for step in self.thread.steps):  # it calls its closure again
@@ -67,31 +70,24 @@ class History(Check):
         if before is None:
             return
         step = before.step
-        movements: list[Movement | None] = [None] * len(step.parameters)
         if list(update.event.parameters) == list(step.parameters):
-            movements = before.weights.movements(update.tensors, self.readout)
-            movements = [None if is_flat_shard(w) else each for w, each in zip(update.tensors, movements, strict=True)]
+            movements = before.weights.movements(_without_flat_shards(update.tensors, update), self.readout)
+        else:
+            movements = Movements(len(step.parameters))
         self.readout.later(self._emit, step, before.totals, step.parameters, before.gradients, before.scale, movements)
-        dtypes = [tensor.dtype for tensor in update.tensors]
-        self.readout.later(self._judge_step, step, before.gradients, movements, dtypes)
+        self.readout.later(self._judge_step, step, before.gradients, movements, list(map(_dtype_of, update.tensors)))
 
-    def _judge_step(
-        self,
-        step: events.Step,
-        gradients: list[Magnitude | None],
-        movements: list[Movement | None],
-        dtypes: list[torch.dtype],
-    ) -> None:
-        norms = [gradient.value if gradient else None for gradient in gradients]
+    def _judge_step(self, step: events.Step, gradients: Norms, movements: Movements, dtypes: list[torch.dtype]) -> None:
+        norms = gradients.values()
         if self.values.is_spoiled or not math.isfinite(sum(filter(None, norms))):
             return
-        spoiled = [number for number, movement in enumerate(movements) if movement and movement.has_overflowed]
+        spoiled = movements.overflowed()
         if spoiled:
             self.values.is_spoiled = True
             parameters = [step.parameters[number] for number in spoiled]
             self.context.emit(events.NonfiniteUpdate(step, parameters, str(dtypes[spoiled[0]]).removeprefix("torch.")))
         else:
-            self.unchanged.note_sample(step, norms, [each.change.value if each else None for each in movements])
+            self.unchanged.note_sample(step, norms, movements.changes.values())
 
     # Nothing announces an update by hand. So a parameter that has had one is looked at after each backward.
 
@@ -109,8 +105,8 @@ class History(Check):
             if leaf.record is not None and leaf.record in self._updated_by_hand and grad is not None
         ]
         norms = self.readout.norms([grad for _, _, grad in found])
-        for (parameter, variable, _), norm in zip(found, norms, strict=True):
-            self._after_backward[parameter] = norm, WeightSample([variable])
+        for position, (parameter, variable, _) in enumerate(found):
+            self._after_backward[parameter] = norms.only(position), WeightSample([variable])
 
     def after_hand_update(self, update: events.HandUpdate, value: Tensor) -> None:
         parameter = update.parameter
@@ -119,13 +115,13 @@ class History(Check):
         if parameter in self._after_backward:
             gradient, weights = self._after_backward[parameter]
             movements = weights.movements([value], self.readout)
-            self.readout.later(self._emit, update, totals, [parameter], [gradient], None, movements)
+            self.readout.later(self._emit, update, totals, [parameter], gradient, None, movements)
         elif self.sampling.reads_losses:
             self.readout.later(self._emit_losses, update, totals)
 
     def _emit_losses(self, update: events.HandUpdate, totals: dict[object, Any]) -> None:
         if totals:  # on a device they are filled in only now
-            self._emit(update, totals, (), [], None, [])
+            self._emit(update, totals, (), Norms(0), None, Movements(0))
 
     def end_iteration(self) -> None:
         self._after_backward.clear()
@@ -139,11 +135,18 @@ class History(Check):
         update: events.Step | events.HandUpdate,
         totals: dict[object, Any],
         parameters: Sequence[events.Parameter],
-        gradients: list[Magnitude | None],
+        gradients: Norms,
         scale: Magnitude | None,
-        movements: list[Movement | None],
+        movements: Movements,
     ) -> None:
-        divisor = 1.0 if scale is None else scale.value
-        norms = [norm.value / divisor if norm and divisor else None for norm in gradients]
-        estimates = [movement and movement.estimates() for movement in movements]
-        self.context.emit(events.Sample(update, values_of(totals), parameters, norms, estimates))
+        norms = gradients.values()
+        if scale is not None:
+            norms = [None if norm is None or not scale.value else norm / scale.value for norm in norms]
+        self.context.emit(events.Sample(update, values_of(totals), parameters, norms, *movements.estimates()))
+
+
+def _without_flat_shards(tensors: list[Tensor], update: Update) -> Sequence[Tensor | None]:
+    """Leave out those that belong to a flat shard of FSDP's, since their norms are only one rank's."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return tensors
+    return [None if is_flat_shard(weight) else each for weight, each in zip(update.tensors, tensors, strict=True)]

@@ -6,7 +6,7 @@ A parameter is read until it has once had a gradient that is not zero, so a heal
 from __future__ import annotations
 
 import math
-import weakref
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,7 +19,7 @@ from autograd_probe.capture.checks.zero_traces import ZeroTraces
 from autograd_probe.capture.internals.derivatives import REENTRANT_CHECKPOINT
 from autograd_probe.capture.internals.devices import is_capturing
 from autograd_probe.capture.internals.tensors import is_partial, unnoticed
-from autograd_probe.capture.state.numbers import numbers_of
+from autograd_probe.capture.state.numbers import numbers_of_each
 from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.readout import Magnitude, Readout
 from autograd_probe.capture.state.running import RunningBackward, Update
@@ -27,6 +27,7 @@ from autograd_probe.capture.state.sampling import LONGEST_SUSPICION, Sampling
 from autograd_probe.source.lines import Stack
 
 TRACED_AFTER = (1, 2, 4, 16, 64)  # so many iterations with zeros; a trace costs about as much as the backward
+_cleared_by = operator.attrgetter("cleared_by")
 
 TermKey = tuple[str, Stack | None]
 
@@ -45,7 +46,7 @@ class ZeroGradients(Check):
     traces: ZeroTraces
 
     def setup(self) -> None:
-        self._cleared: weakref.WeakSet[Leaf] = weakref.WeakSet()  # they have had a gradient that is not zero
+        self._cleared = object()  # a leaf bears this once it has had a gradient that is not zero
         self._suspects: dict[events.Parameter, _Suspect] = {}
         self._followed: set[events.Parameter] = set()  # the suspects that are still read in every iteration
         self._asked: set[Leaf] = set()  # in this iteration
@@ -59,7 +60,8 @@ class ZeroGradients(Check):
     # Reading the gradients
 
     def after_backward(self, backward: RunningBackward) -> None:
-        if backward.grads and not backward.has_failed and (self.sampling.is_due or self._followed):
+        is_wanted = self.sampling.is_due or self._followed
+        if is_wanted and backward.grads and not backward.has_failed and self._has_open(backward.leaves):
             self._ask(backward.leaves, backward.grads, self.sampling.is_due)
         trace = self.traces.finish(backward)
         if trace is not None:
@@ -71,9 +73,12 @@ class ZeroGradients(Check):
     def before_step(self, update: Update) -> None:
         """Some gradients get into `.grad` only after the backward, or leave it before that ends."""
         is_due = self.sampling.is_due_for(update.event.optimizer)
-        if (is_due or self._followed) and not update.event.skipped:
+        if (is_due or self._followed) and not update.event.skipped and self._has_open(update.leaves):
             pairs = zip(update.leaves, update.grads, strict=True)
             self._ask(update.leaves, [None if leaf in self._asked else grad for leaf, grad in pairs], is_due)
+
+    def _has_open(self, leaves: list[Leaf]) -> bool:
+        return list(map(_cleared_by, leaves)).count(self._cleared) < len(leaves)
 
     def end_iteration(self) -> None:
         self._asked.clear()
@@ -81,17 +86,19 @@ class ZeroGradients(Check):
     def _ask(self, leaves: list[Leaf], grads: Sequence[Tensor | None], is_due: bool) -> None:
         if is_capturing():
             return
+        wanted: list[tuple[Leaf, events.Parameter, Tensor]] = []
+        for leaf, grad in zip(leaves, grads, strict=True):
+            parameter = leaf.record
+            if grad is None or parameter is None or parameter.is_input or leaf.cleared_by is self._cleared:
+                continue
+            if is_due or parameter in self._followed:
+                wanted.append((leaf, parameter, grad))
         asked: list[tuple[Leaf, events.Parameter, bool]] = []
         read: list[Tensor | None] = []
         unread = []
         with unnoticed():
-            for leaf, grad in zip(leaves, grads, strict=True):
-                parameter = leaf.record
-                if grad is None or parameter is None or not (is_due or parameter in self._followed):
-                    continue
-                if parameter.is_input or leaf in self._cleared:
-                    continue
-                numbers = numbers_of(grad)
+            found = numbers_of_each([grad for _, _, grad in wanted])
+            for (leaf, parameter, grad), numbers in zip(wanted, found, strict=True):
                 if numbers is not None:
                     self._asked.add(leaf)
                     asked.append((leaf, parameter, is_partial(grad)))
@@ -110,11 +117,12 @@ class ZeroGradients(Check):
     ) -> None:
         zero, nonzero = [], []
         for (leaf, parameter, is_shard), largest in zip(asked, answers, strict=True):
-            if leaf in self._cleared or not math.isfinite(largest.value):  # a scaler's overflow shows nothing
+            # A scaler's overflow shows nothing.
+            if leaf.cleared_by is self._cleared or not math.isfinite(largest.value):
                 continue
             if largest.value:
                 nonzero.append(parameter)
-                self._cleared.add(leaf)
+                leaf.cleared_by = self._cleared
                 self._suspects.pop(parameter, None)
                 self._followed.discard(parameter)
             elif is_shard:

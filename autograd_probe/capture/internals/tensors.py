@@ -22,6 +22,7 @@ grad_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("grad")
 
 no_torch_function = find("_C.DisableTorchFunction", "hide its reads from tensor subclasses", contextlib.nullcontext)
 _no_torch_dispatch = find("_C._DisableTorchDispatch", "hide its sums from dispatch modes", contextlib.nullcontext)
+without_history = find("_C._AutoDispatchBelowAutograd", "read weights quickly", torch.no_grad)
 _is_profiling = find("autograd._profiler_enabled", "stay out of profiles", always(False))
 _enable_record_function = find("autograd._enable_record_function", "hide its sums from the profiler", always(None))
 foreach_norm = find(

@@ -122,6 +122,9 @@ class Names(Part):
         outer = self.known(running)
         if outer is None:
             return None
+        # A forward may build a criterion anew at each call, and going through all of the running module is slow.
+        if id(module) not in self._attached and not own_parameters(module) and not own_children(module):
+            return None
         self._adopt(running, outer.record.name, outer.record.parent, set())
         return self.known(module)
 

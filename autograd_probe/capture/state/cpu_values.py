@@ -5,7 +5,6 @@ For a small tensor a call into torch costs more than its numbers do, so small on
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 
@@ -19,20 +18,10 @@ SMALL = 8192  # numbers, up to which copying a tensor costs less than a call of 
 
 
 def norms(tensors: list[Tensor]) -> list[float]:
-    """Return the Euclidean norm of each. They have one dtype."""
-    found = [0.0] * len(tensors)
-    by_shape = collections.defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        by_shape[tensor.shape].append(position)
-    for shape, positions in by_shape.items():
-        alike = [tensors[position] for position in positions]
-        if shape.numel() <= SMALL:
-            values = norms_of_rows(stacked(alike))
-        else:
-            values = [norms_of_rows(tensor.unsqueeze(0))[0] for tensor in alike]
-        for position, value in zip(positions, values, strict=True):
-            found[position] = value
-    return found
+    """Return the Euclidean norm of each. They have one dtype and shape."""
+    if tensors[0].numel() <= SMALL:
+        return norms_of_rows(stacked(tensors))
+    return [norms_of_rows(tensor.unsqueeze(0))[0] for tensor in tensors]
 
 
 def stacked(tensors: list[Tensor]) -> Tensor:
@@ -45,7 +34,9 @@ def norms_of_rows(rows: Tensor) -> list[float]:
     """Sum in float32, which needs no copy, unless the squares may have left its range."""
     if rows.dtype is not torch.float32:
         return list(map(_widened_norm, rows))
-    found = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim()))).tolist()
+    found: list[float] = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim()))).tolist()
+    if min(found) > 1e-12 and math.isfinite(sum(found)):
+        return found
     return [norm if 1e-12 < norm < math.inf else _widened_norm(rows[row]) for row, norm in enumerate(found)]
 
 

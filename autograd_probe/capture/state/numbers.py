@@ -6,9 +6,10 @@ can't read is not checked.
 
 from __future__ import annotations
 
+import collections
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,6 +24,12 @@ _PLAIN_TYPES = frozenset({Tensor, Parameter})
 _kind_of = operator.attrgetter("is_cpu", "is_nested", "dtype")
 _PLAIN_KINDS = frozenset((True, False, dtype) for dtype in _FLOATS)
 _size_of = operator.attrgetter("nbytes")
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
+
+
+class Batch(NamedTuple):
+    positions: list[int]  # among the tensors that were asked about
+    numbers: list[Tensor]
 
 
 def numbers_of(tensor: Tensor | None) -> Tensor | None:
@@ -63,9 +70,30 @@ def numbers_of_each(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]
     return _without_history(tensors) if _are_plain_on_cpu(tensors) else list(map(numbers_of, tensors))
 
 
-def all_numbers_of_each(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    """As `all_numbers_of`, for all gradients or weights of a model."""
-    return _without_history(tensors) if _are_plain_on_cpu(tensors) else list(map(all_numbers_of, tensors))
+def batches_of(tensors: Sequence[Tensor | None], *, dense_only: bool = False) -> dict[object, Batch]:
+    """As `all_numbers_of`, sorted into batches that one call can read. Use them under `without_history()`.
+
+    A batch has one dtype and device, and on the CPU one shape.
+    """
+    found: Sequence[Any] = tensors
+    if _are_plain_on_cpu(tensors):
+        keys: list[object] = list(map(_dtype_and_shape, tensors))
+    else:
+        if dense_only:
+            found = [None if each is None or each.layout is not torch.strided else each for each in tensors]
+        found = list(map(all_numbers_of, found))
+        keys = list(map(_batch_key, found))
+    positions = collections.defaultdict(list)
+    for position, key in enumerate(keys):
+        positions[key].append(position)
+    positions.pop(None, None)
+    return {key: Batch(some, list(map(found.__getitem__, some))) for key, some in positions.items()}
+
+
+def _batch_key(numbers: Tensor | None) -> object:
+    if numbers is None:
+        return None
+    return _dtype_and_shape(numbers) if numbers.is_cpu else (numbers.dtype, numbers.device)
 
 
 def _without_history(tensors: Sequence[Tensor]) -> list[Tensor]:

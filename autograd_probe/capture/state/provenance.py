@@ -126,6 +126,7 @@ class Leaf(Provenance):
     has_history = True
     awaits_backward = False  # a graph that no backward has freed uses it
     grad_storage: StorageRecord | None = None  # where its `.grad` lay when the program last fetched that
+    cleared_by: object = None  # the mark of the check that has seen it get a gradient that is not zero
 
     # Its name
     record: events.Parameter | None = None

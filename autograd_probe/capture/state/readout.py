@@ -29,9 +29,9 @@ from autograd_probe.capture.internals.devices import (
     largest_magnitudes,
     on_stream,
 )
-from autograd_probe.capture.internals.tensors import safe_version_of, unnoticed
+from autograd_probe.capture.internals.tensors import safe_version_of, unnoticed, without_history
 from autograd_probe.capture.state import cpu_values
-from autograd_probe.capture.state.numbers import all_numbers_of, all_numbers_of_each, numbers_of, numbers_of_each
+from autograd_probe.capture.state.numbers import all_numbers_of, batches_of, numbers_of, numbers_of_each
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import StorageRecord
 
@@ -48,6 +48,34 @@ class Magnitude:
 
     def __init__(self, value: float = 0.0) -> None:
         self.value = value
+
+
+class Norms:
+    """The norms of many tensors. On the CPU they are plain numbers, since an object for each would cost the most."""
+
+    def __init__(self, count: int) -> None:
+        self._known: list[float | None] = [None] * count
+        self._asked: list[tuple[int, Magnitude]] = []
+
+    def put(self, positions: list[int], norms: list[float]) -> None:
+        for position, norm in zip(positions, norms, strict=True):
+            self._known[position] = norm
+
+    def put_later(self, positions: list[int], norms: list[Magnitude]) -> None:
+        self._asked += zip(positions, norms, strict=True)
+
+    def only(self, position: int) -> Norms:
+        one = Norms(0)
+        one._known = [self._known[position]]
+        one._asked = [(0, norm) for asked, norm in self._asked if asked == position]
+        return one
+
+    def values(self) -> list[float | None]:
+        """Return a new list, with None for each tensor that was not read. Call this only inside a callback."""
+        values = self._known.copy()
+        for position, norm in self._asked:
+            values[position] = norm.value
+        return values
 
 
 Finite = bool | tuple[Magnitude, ...]  # whether some tensors are finite; inside a callback, `is_finite` reads either
@@ -110,14 +138,19 @@ class Readout(Part):
     def magnitudes(self, tensors: Sequence[Tensor | None]) -> list[Magnitude]:
         """Ask for the largest magnitude in each. It is NaN for a tensor that can't be read."""
         answers = []
+        on_cpu: list[tuple[Tensor, Magnitude]] = []
         with unnoticed():
             for numbers in numbers_of_each(tensors):
-                if numbers is None:
+                if numbers is None or numbers.is_cpu:
                     answers.append(Magnitude(math.nan))
-                elif numbers.is_cpu:
-                    answers.append(Magnitude(largest_magnitudes([numbers])[0].item()))
                 else:
                     answers.append(self._hold(numbers, math.nan))
+                if numbers is not None and numbers.is_cpu:
+                    on_cpu.append((numbers, answers[-1]))
+            if on_cpu:
+                results = largest_magnitudes([numbers for numbers, _ in on_cpu])
+                for (_, answer), largest in zip(on_cpu, results, strict=True):
+                    answer.value = largest.item()
         self.launch()
         return answers
 
@@ -133,26 +166,22 @@ class Readout(Part):
         self._launch_if_full()
         return answer
 
-    def norms(self, tensors: Sequence[Tensor | None]) -> list[Magnitude | None]:
+    def norms(self, tensors: Sequence[Tensor | None]) -> Norms:
         """Ask for the Euclidean norm of each. It is None for a tensor that can't be read whole, such as a shard.
 
         A norm is zero only if all numbers are, and is not finite only if one of them isn't.
         """
-        answers: list[Magnitude | None] = [None] * len(tensors)
-        groups: dict[object, dict[int, Tensor]] = collections.defaultdict(dict)
-        with unnoticed():
-            for index, numbers in enumerate(all_numbers_of_each(tensors)):
-                if numbers is not None:
-                    groups[numbers.device, numbers.dtype][index] = numbers
-            for group in groups.values():
-                for index, answer in zip(group, self.plain_norms(list(group.values())), strict=True):
-                    answers[index] = answer
-        return answers
+        answer = Norms(len(tensors))
+        with unnoticed(), without_history():
+            for positions, numbers in batches_of(tensors).values():
+                if numbers[0].is_cpu:
+                    answer.put(positions, cpu_values.norms(numbers))
+                else:
+                    answer.put_later(positions, self.norms_on_device(numbers))
+        return answer
 
-    def plain_norms(self, tensors: list[Tensor]) -> list[Magnitude]:
+    def norms_on_device(self, tensors: list[Tensor]) -> list[Magnitude]:
         """As `norms`, for tensors of one device and dtype that have passed the gate. Call it under `unnoticed`."""
-        if tensors[0].is_cpu:
-            return list(map(Magnitude, cpu_values.norms(tensors)))
         answers = [Magnitude(math.nan) for _ in tensors]
         results = euclidean_norms(tensors)
         with self._lock:

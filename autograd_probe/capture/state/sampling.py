@@ -36,10 +36,11 @@ class Turns:
     def __init__(self) -> None:
         self._taken = 0
         self._latest = -1
+        self._next = 0  # the sample after the latest
         self.asked = -1  # the latest iteration in which it had a turn
 
     def would_take(self, iteration: int) -> bool:
-        return self._taken < ALWAYS or not self._latest < iteration < next_sample(self._latest)
+        return self._taken < ALWAYS or not self._latest < iteration < self._next
 
     def take(self, iteration: int) -> bool:
         """Return whether its turn in that iteration is sampled. The answer stays the same throughout the iteration."""
@@ -50,6 +51,7 @@ class Turns:
             return False
         self._taken += 1
         self._latest = iteration
+        self._next = next_sample(iteration)
         return True
 
 

@@ -2,106 +2,119 @@
 
 from __future__ import annotations
 
-import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from autograd_probe.capture.internals.tensors import flatten_together, unnoticed
+from autograd_probe.capture.internals.tensors import flatten_together, unnoticed, without_history
 from autograd_probe.capture.state import cpu_values
-from autograd_probe.capture.state.numbers import all_numbers_of_each
-from autograd_probe.capture.state.readout import Magnitude, Readout
+from autograd_probe.capture.state.numbers import Batch, batches_of
+from autograd_probe.capture.state.readout import Magnitude, Norms, Readout
 
 FEWEST, MOST = 2**10, 2**14  # elements of one weight
 MOST_IN_ALL = 2**22  # unless that leaves a weight less than the fewest
 FEWEST_MOVED = 5  # if fewer elements make up the change in a sample, chance decides its size
 
 
-class Movement(NamedTuple):
-    """The norms of a weight's sample and of the change in it."""
+class _Part(NamedTuple):
+    """About a sample that is not the whole weight."""
 
-    size: Magnitude
-    change: Magnitude
-    largest_change: Magnitude | None  # None if the sample is the whole weight
     factor: float  # from a norm of the sample to that of the whole
+    largest_change: Magnitude
 
-    @property
-    def has_overflowed(self) -> bool:
-        """Whether the weights were finite, and are no longer."""
-        return math.isfinite(self.size.value) and not math.isfinite(self.change.value)
 
-    def estimates(self) -> tuple[float, float] | None:
-        """Return the norms of the weight and of its change, or None if the sample has missed most of what moved."""
-        change = self.change.value
-        if self.largest_change is not None and math.isfinite(change):
-            if change <= math.sqrt(FEWEST_MOVED) * self.largest_change.value:
-                return None
-        return self.size.value * self.factor, change * self.factor
+class Movements:
+    """For each weight, the norms of its sample and of the change in that."""
+
+    def __init__(self, count: int) -> None:
+        self.sizes = Norms(count)
+        self.changes = Norms(count)
+        self.parts: dict[int, _Part] = {}  # by position
+
+    def overflowed(self) -> list[int]:
+        """Return the positions of the weights that were finite, and are no longer."""
+        sizes, changes = self.sizes.values(), self.changes.values()
+        if math.isfinite(sum(filter(None, changes))):
+            return []
+        spoiled = [position for position, change in enumerate(changes) if not math.isfinite(change or 0)]
+        return [position for position in spoiled if math.isfinite(sizes[position] or 0)]
+
+    def estimates(self) -> tuple[list[float | None], list[float | None]]:
+        """Return the norms of the whole weights and of their changes. A sample that missed most of that has none."""
+        sizes, changes = self.sizes.values(), self.changes.values()
+        for position, part in self.parts.items():
+            size, change = sizes[position] or 0, changes[position] or 0
+            if math.isfinite(change) and change <= math.sqrt(FEWEST_MOVED) * part.largest_change.value:
+                sizes[position] = changes[position] = None
+            else:
+                sizes[position], changes[position] = size * part.factor, change * part.factor
+        return sizes, changes
 
 
 class _Copy(NamedTuple):
     """The samples of some weights, one after the other."""
 
     positions: list[int]  # among the weights
-    forms: list[tuple[torch.Size, tuple[int, ...]]]  # each weight's shape and strides
+    forms: list[tuple[torch.Size, tuple[int, ...]]]  # the shape and strides of each, or on the CPU those that all have
     lengths: list[int]
+    totals: list[int]  # the lengths of the whole weights
     numbers: Tensor
 
 
 class WeightSample:
     """A copy of some elements of each weight. On a device, that takes one operation for each dtype."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
+    def __init__(self, weights: Sequence[Tensor | None]) -> None:
         self._length = min(max(MOST_IN_ALL // max(len(weights), 1), FEWEST), MOST)
         self._copies = self._copied(weights)
 
-    def movements(self, weights: Sequence[Tensor], readout: Readout) -> list[Movement | None]:
-        """Ask how the same weights have changed since. One that can't be read, or has another form now, gets None."""
-        found: list[Movement | None] = [None] * len(weights)
+    def movements(self, weights: Sequence[Tensor | None], readout: Readout) -> Movements:
+        """Ask how the same weights have changed since. One that is unreadable, or has a new form, has no norms."""
+        movements = Movements(len(weights))
         for key, after in self._copied(weights).items():
             before = self._copies.get(key)
-            if before is None or (before.positions, before.forms) != (after.positions, after.forms):
-                continue
-            for position, movement in zip(after.positions, _movements(before, after, readout), strict=True):
-                found[position] = movement
-        return found
+            if before is not None and (before.positions, before.forms) == (after.positions, after.forms):
+                _compare(before, after, movements, readout)
+        return movements
 
-    def _copied(self, weights: Sequence[Tensor]) -> dict[object, _Copy]:
-        """On the CPU, weights of one shape are copied together, since one call then gives all their norms."""
-        groups: dict[object, dict[int, Tensor]] = collections.defaultdict(dict)
-        with unnoticed():
-            dense = [weight if weight.layout is torch.strided else None for weight in weights]
-            for position, numbers in enumerate(all_numbers_of_each(dense)):
-                if numbers is not None:
-                    groups[numbers.dtype, numbers.shape if numbers.is_cpu else numbers.device][position] = numbers
-            return {key: self._copy_of(group) for key, group in groups.items()}
+    def _copied(self, weights: Sequence[Tensor | None]) -> dict[object, _Copy]:
+        with unnoticed(), without_history():
+            batches = batches_of(weights, dense_only=True)
+            return {key: self._copy_of(batch) for key, batch in batches.items()}
 
-    def _copy_of(self, group: dict[int, Tensor]) -> _Copy:
-        forms = [(numbers.shape, numbers.stride()) for numbers in group.values()]
-        samples = [_spaced(numbers, self._length) for numbers in group.values()]
-        joined = cpu_values.stacked(samples) if samples[0].is_cpu else _joined(samples)
-        return _Copy(list(group), forms, list(map(Tensor.numel, samples)), joined)
+    def _copy_of(self, batch: Batch) -> _Copy:
+        positions, weights = batch
+        first = weights[0]
+        if first.is_cpu and first.numel() <= self._length:  # they have one shape, and are copied whole
+            lengths = [first.numel()] * len(weights)
+            return _Copy(positions, [(first.shape, ())], lengths, lengths, cpu_values.stacked(weights))
+        forms = [(numbers.shape, numbers.stride()) for numbers in weights]
+        samples = [_spaced(numbers, self._length) for numbers in weights]
+        joined = cpu_values.stacked(samples) if first.is_cpu else _joined(samples)
+        return _Copy(positions, forms, list(map(Tensor.numel, samples)), list(map(Tensor.numel, weights)), joined)
 
 
-def _movements(before: _Copy, after: _Copy, readout: Readout) -> Iterator[Movement]:
-    lengths = after.lengths
-    totals = [shape.numel() for shape, _ in after.forms]
-    partial = [number for number, length in enumerate(lengths) if length < totals[number]]
+def _compare(before: _Copy, after: _Copy, movements: Movements, readout: Readout) -> None:
+    positions, lengths, totals = after.positions, after.lengths, after.totals
     with unnoticed():
         change = after.numbers - before.numbers
         if change.is_cpu:
-            norms = list(map(Magnitude, cpu_values.norms_of_rows(before.numbers) + cpu_values.norms_of_rows(change)))
-            changes = change.unbind() if partial else ()
+            movements.sizes.put(positions, cpu_values.norms_of_rows(before.numbers))
+            movements.changes.put(positions, cpu_values.norms_of_rows(change))
+            if lengths == totals:
+                return
+            changes = change.unbind()
         else:
             changes = torch.split(change, lengths)
-            norms = readout.plain_norms([*torch.split(before.numbers, lengths), *changes])
-    largest = dict(zip(partial, readout.magnitudes([changes[number] for number in partial]), strict=True))
-    for number, length in enumerate(lengths):
-        factor = math.sqrt(totals[number] / length)
-        yield Movement(norms[number], norms[len(lengths) + number], largest.get(number), factor)
+            norms = readout.norms_on_device([*torch.split(before.numbers, lengths), *changes])
+            movements.sizes.put_later(positions, norms[: len(positions)])
+            movements.changes.put_later(positions, norms[len(positions) :])
+    partial = [number for number, length in enumerate(lengths) if length < totals[number]]
+    for number, largest in zip(partial, readout.magnitudes([changes[number] for number in partial]), strict=True):
+        movements.parts[positions[number]] = _Part(math.sqrt(totals[number] / lengths[number]), largest)
 
 
 def _spaced(numbers: Tensor, length: int) -> Tensor:
