@@ -98,6 +98,7 @@ class Measured:
     norms: dict[Term, dict[Parameter, float]]
     dots: list[tuple[Term, Term, dict[Parameter, float]]]
     obstacle: str = ""  # why nothing was measured
+    dots_of_sums: list[tuple[Term, Term, dict[Parameter, float]]] = field(default_factory=list)  # of terms with parts
 
 
 @dataclass(eq=False)
