@@ -40,6 +40,7 @@ class Mark(NamedTuple):
     role: str
     serial: int
     action: Action | None = None  # given where the timeline has no such moment, so that one must be added
+    detail: str = ""  # for the backward that raised
 
 
 @dataclass(eq=False)
@@ -145,7 +146,7 @@ class Timeline:
         moments = self._current.moments
         if moments and min(mark.serial for mark in marks) < moments[0].serial:  # it began in the previous iteration
             moments[:0] = [dataclasses.replace(moment) for moment in self._previous.moments]
-        for role, serial, action in marks:
+        for role, serial, action, detail in marks:
             earlier = [moment for moment in moments if moment.serial <= serial]
             if action is not None:
                 position = moments.index(earlier[-1]) + 1 if earlier else 0
@@ -156,7 +157,7 @@ class Timeline:
                 moment = fitting[-1]
                 moment.role = moment.role or role
                 if moment.role == "raised":  # it did not get as far as freeing or retaining the graph
-                    moment.action = moment.action._replace(detail="")
+                    moment.action = moment.action._replace(detail=detail)
 
     def iterations(self, name_of: Callable[[events.Optimizer], str]) -> list[report_data.Iteration]:
         """Return one iteration for each pattern. The current one is included, though it may not have ended."""

@@ -8,7 +8,7 @@ from autograd_probe.analysis.repairs import Advice, Repair, placed
 from autograd_probe.analysis.rule import Rule
 from autograd_probe.analysis.sites import called_from, operation_site, present, site, stack_of, where
 from autograd_probe.analysis.timeline import Mark
-from autograd_probe.analysis.wording import call_of, loss_of, saved_name, summary
+from autograd_probe.analysis.wording import call_of, listed, loss_of, saved_name, summary
 from autograd_probe.report_data import Finding, Site
 from autograd_probe.source import rewrites, step_rewrites
 
@@ -42,15 +42,22 @@ class GraphFreed(Rule):
         detail = "its saved tensors are gone"
 
         self.program.losses.freed.update(parameter.module or parameter for parameter in failure.parameters)
-        self.program.timeline.mark([Mark("freed", earlier.serial), Mark("raised", failure.backward.serial)])
+        terms = error_paths.guilty_terms(failure.backward, failure.terms)
+        names = [term.name for term in terms]
+        needs, failed_in = f"{call} needs", ""
+        if names:
+            needs = f"in {call}, {listed(names)} {'needs' if len(names) == 1 else 'need'}"
+            failed_in = f"fails in {listed(names)}"
+        marks = [Mark("freed", earlier.serial), Mark("raised", failure.backward.serial, detail=failed_in)]
+        self.program.timeline.mark(marks)
         return self.finding(
             "error",
-            f"{call} needs {graph}, which {_earlier_call(failure, earlier)} had freed",
+            f"{needs} {graph}, which {_earlier_call(failure, earlier)} had freed",
             sites=present(*_causes_in_order(failure, shared, freed), raised),
             losses=[term.name for term in failure.terms],
             help=self._repairs(failure, shared),
             notes=self._notes(failure),
-            path=error_paths.path(failure.backward, failure.route, "freed", detail, cause, shared.link),
+            path=error_paths.path(failure.backward, failure.route, "freed", detail, cause, shared.link, terms),
         )
 
     def _notes(self, failure: events.Freed) -> list[str]:
