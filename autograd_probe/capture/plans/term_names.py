@@ -55,6 +55,13 @@ class SummandNames:
                 elif summand is first:
                     self.own[summand].append(holder)
 
+        self._call = call
+        self._has_output_below: set[Summand] = set()
+        for summand in reversed(family):
+            is_output = any(map(_is_output_key, holders[summand]))
+            if summand.parent is not None and (is_output or summand in self._has_output_below):
+                self._has_output_below.add(summand.parent)
+
         self._makers: dict[str, set[Stack | None]] = collections.defaultdict(set)  # the lines behind a shared name
         for summand in family:
             if not summand.parts:
@@ -64,11 +71,39 @@ class SummandNames:
     def of_term(self, summand: Summand) -> list[Holder]:
         """Return the holders for the term of a summand. A shared name will do if just one line made all that had it."""
         from_one_line = [holder for holder in self.shared[summand] if len(self._makers[holder.name]) == 1]
-        return self.own[summand] or self.shared_keys(summand) or from_one_line
+        functions = self._inner_functions(summand)
+        return self.own[summand] or self.as_output(summand) or self.shared_keys(summand) or functions or from_one_line
+
+    def as_output(self, summand: Summand) -> list[Holder]:
+        """Return the shared names of a value that a library's output names, unless it names the value's parts too.
+
+        Such a value is a term however often it occurs, as when the user adds `outputs.aux_loss` to `outputs.loss`,
+        which holds it already. Each occurrence then goes by its name in the function that adds it.
+        """
+        # After `loss += aux_loss`, the key `loss` names the sum, and no longer its first part.
+        of_parent = {holder.name for holder in self.shared[summand.parent]} if summand.parent else set()
+        names = [holder for holder in self.shared[summand] if not holder.is_internal and holder.name not in of_parent]
+        if not any(map(_is_output_key, names)) or summand in self._has_output_below:
+            return []
+        names = [holder for holder in names if holder.kind is not HolderKind.FUNCTION]
+        adder = _stack_of_sum(summand, self._call) or self._call
+        depth = len(adder.levels) - 1
+        return sorted(names, key=lambda holder: (holder.depth != depth, holder.kind is HolderKind.KEY))
+
+    def _inner_functions(self, summand: Summand) -> list[Holder]:
+        """Return the functions that gave a library a part of its own sum. They name it in each call of the library."""
+        adder = (_stack_of_sum(summand, self._call) or self._call).innermost
+        if adder is None or adder.origin is not Origin.LIBRARY:
+            return []
+        return [holder for holder in self.shared[summand] if holder.is_inner and holder.kind is HolderKind.FUNCTION]
 
     def shared_keys(self, summand: Summand) -> list[Holder]:
         """Return the keys that the summand shares with others, as when each layer has its own dict of losses."""
         return [holder for holder in self.shared[summand] if holder.kind is HolderKind.KEY and not holder.in_library]
+
+
+def _is_output_key(holder: Holder) -> bool:
+    return holder.is_public and holder.kind is HolderKind.KEY
 
 
 def _without_renamed(holders: dict[Summand, list[Holder]]) -> dict[Summand, list[Holder]]:

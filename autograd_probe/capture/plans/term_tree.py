@@ -148,7 +148,7 @@ def _group_parts(whole: Summand, names: SummandNames) -> list[list[Summand]]:
         part.negative = part.subtracted != is_flipped
         if names.own[part]:
             groups[part] = [part]
-        elif part.parts:
+        elif part.parts and not names.as_output(part):
             pending += reversed(part.parts)
         else:
             has_history = part.dead is None
