@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from autograd_probe import events
@@ -53,6 +53,13 @@ class Outcome(NamedTuple):
 Outcomes = list[tuple[Outcome, Sequence[events.Parameter]]]
 
 
+class Products(NamedTuple):
+    """The dot products of two terms' gradients, with the norms of those same gradients."""
+
+    dots: dict[events.Parameter, float]
+    norms: tuple[dict[events.Parameter, float], dict[events.Parameter, float]]
+
+
 class Losses:
     def __init__(self, ledger: Ledger) -> None:
         self.records: dict[tuple[str, Stack | None], LossRecord] = {}
@@ -60,7 +67,7 @@ class Losses:
         self.links: dict[tuple[object, ...], tuple[events.Link, dict[LossRecord, None]]] = {}
         # For each optimizer, the parameters to which it applied gradient of unknown origin.
         self.unknown: dict[events.Optimizer | None, dict[events.Parameter, None]] = collections.defaultdict(dict)
-        self.dots: dict[tuple[LossRecord, LossRecord], dict[events.Parameter, float]] = {}
+        self.products: dict[tuple[LossRecord, LossRecord], Products] = {}
         self.freed: set[events.Module | events.Parameter] = set()  # where a backward met a freed graph
         self.limits: dict[str, None] = {}
         self.any_backward = False  # backward() has been called, and not only grad()
@@ -188,16 +195,16 @@ class Losses:
     def on_measured(self, event: events.Measured) -> None:
         if event.flow not in self._read_flows:
             # It waits in case the flow turns out to be a loss's. A value that held its own key would never be freed.
-            stand_in = events.Flow(event.flow.roots)
-            self._early_measures[event.flow] = events.Measured(stand_in, event.norms, event.dots, event.obstacle)
+            self._early_measures[event.flow] = replace(event, flow=events.Flow(event.flow.roots))
             return
         for root in event.flow.roots:
             for term in root.family():
                 record = self._record(term)
                 record.not_measured = event.obstacle
                 record.norms.update(event.norms.get(term, {}))
-        for one, other, dots in event.dots:
-            self.dots[self._record(one), self._record(other)] = dots
+        for one, other, dots in (*event.dots, *event.dots_of_sums):
+            norms = event.norms[one], event.norms[other]
+            self.products[self._record(one), self._record(other)] = Products(dots, norms)
 
     def _read_flow(self, flow: events.Flow, stack: Stack, is_outermost: bool) -> None:
         """Record what the graph alone says: the losses, their terms, and the parameters that get no gradient."""

@@ -35,7 +35,7 @@ def build_report(
         modules=tables.modules(),
         parameters=tables.parameters(),
         edges=tables.edges(losses),
-        overlaps=tables.overlaps(),
+        overlaps=tables.overlaps(losses),
         timeline=tables.timeline(),
         iterations=program.clock.iterations,
         limits=tables.limits(),
@@ -117,6 +117,8 @@ class _Tables:
             site=site(records[0].stack),
             fates=self._fates(self._with_gaps(outcomes)),
             subtracted=self._names_of_losses(subtracted),
+            nan_norms=self._names_where(norms, math.isnan),
+            infinite_norms=self._names_where(norms, math.isinf),
         )
         if not norms:
             loss.not_measured = next((record.not_measured for record in records if record.not_measured), "")
@@ -230,14 +232,20 @@ class _Tables:
                 edges.append(report_data.Edge(source, target, followed, cut, is_freed, unknown))
         return edges
 
-    def overlaps(self) -> list[report_data.Overlap]:
+    def overlaps(self, losses: list[report_data.Loss]) -> list[report_data.Overlap]:
         names = self._loss_names
-        latest = {(names[one], names[other]): dots for (one, other), dots in self._program.losses.dots.items()}
-        return [
-            report_data.Overlap([one, other], self._by_name(dots))
-            for (one, other), dots in latest.items()
-            if one != other
-        ]
+        latest_norms = {loss.name: loss.norms for loss in losses}
+        overlaps = {}
+        for records, (dots, norms) in self._program.losses.products.items():
+            pair = [names[record] for record in records]
+            overlap = report_data.Overlap(pair, self._by_name(dots))
+            for name, then in zip(pair, norms, strict=True):
+                # A term that comes only now and then, as a lazy penalty does, met an earlier gradient of the other.
+                if any(latest_norms[name].get(p.name) != then[p] for p in dots if p.name in overlap.dots):
+                    overlap.norms[name] = self._by_name(then)
+            if pair[0] != pair[1]:
+                overlaps[tuple(pair)] = overlap
+        return list(overlaps.values())
 
     def timeline(self) -> list[report_data.Iteration]:
         iterations = self._program.timeline.iterations(self._name_of)
@@ -270,6 +278,9 @@ class _Tables:
     def _by_name(self, values: dict[events.Parameter, float]) -> dict[str, float]:
         """JSON has no NaN or infinity, so those values are left out."""
         return {p.name: value for p, value in values.items() if p in self._positions and math.isfinite(value)}
+
+    def _names_where(self, values: dict[events.Parameter, float], holds: Callable[[float], bool]) -> list[str]:
+        return self._sorted_names(p for p, value in values.items() if holds(value) and p in self._positions)
 
 
 def _name(subject: events.Module | events.Parameter | None) -> str:

@@ -19,7 +19,7 @@ class Column:
 
     @property
     def is_measured(self) -> bool:
-        return any(loss.norms for loss in self.losses)
+        return any(loss.norms or loss.nan_norms or loss.infinite_norms for loss in self.losses)
 
 
 @dataclass

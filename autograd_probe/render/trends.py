@@ -47,7 +47,7 @@ def row_trends(report: Report, rows: list[Row]) -> list[tuple[Trend, str]]:
         trend = _trend(row.name, report.history.gradients.get(row.name, []), is_logarithmic=True)
         ratios = [ratio for ratio in as_floats(report.history.updates.get(row.name, [])) if ratio is not None]
         if trend is not None:
-            trends.append((trend, f"{ratios[-1]:.2g}" if ratios else "-"))
+            trends.append((trend, number(ratios[-1], digits=2) if ratios else "-"))
     return trends
 
 
@@ -57,6 +57,9 @@ def _trend(name: str, series: Series, is_logarithmic: bool) -> Trend | None:
         return None
     count = min(len(values), _WIDTH)
     picked = [values[round(position * (len(values) - 1) / (count - 1))] for position in range(count)]
+    for index, value in enumerate(values):  # a sample that is not finite must not fall between two bars
+        if not math.isfinite(value):
+            picked[round(index * (count - 1) / (len(values) - 1))] = value
     if is_logarithmic:
         floor = min((value for value in picked if value > 0), default=1.0) / 10  # stands for zero
         picked = [math.log(value or floor) if value >= 0 else value for value in picked]

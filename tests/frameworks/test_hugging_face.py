@@ -5,6 +5,8 @@ import torch
 from scripts import alarms, cell, loss_named, source_at
 
 from autograd_probe import probe
+from autograd_probe.render.measures import cosines
+from autograd_probe.render.table import flow_table
 
 transformers, peft, accelerate = map(pytest.importorskip, ("transformers", "peft", "accelerate"))
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -156,3 +158,40 @@ def test_what_the_trainer_does_itself_is_shown_at_its_own_lines(tmp_path):
     text = str(p.report)
     assert "test_hugging_face.py" not in text
     assert "trainer.py:" in text and "accelerator.py:" in text
+
+
+def test_an_output_that_is_added_again_keeps_its_name_and_is_compared_as_a_whole():
+    model, text = tiny_mixtral(), torch.randint(20, (2, 6))
+    gate = model.model.layers[0].mlp.gate.weight
+    out = model(text, labels=text)
+    whole, again = (torch.autograd.grad(part, gate, retain_graph=True)[0] for part in (out.loss, 0.1 * out.aux_loss))
+    with probe(log=None, measure=True) as p:
+        out = model(text, labels=text)
+        loss = out.loss + 0.1 * out.aux_loss
+        loss.backward()
+    assert loss_named(p.report, "loss").terms == ["out.loss", "out.aux_loss"]
+    assert loss_named(p.report, "out.loss").terms == ["ForCausalLMLoss", "aux_loss"]
+    (dots,) = [each.dots for each in p.report.overlaps if each.losses == ["out.loss", "out.aux_loss"]]
+    assert dots["model.model.layers.0.mlp.gate.weight"] == pytest.approx(float((whole * again).sum()), rel=1e-3)
+    pairs = {(each.first, each.second) for each in cosines(p.report, flow_table(p.report))}
+    assert pairs == {("out.loss", "out.aux_loss"), ("ForCausalLMLoss", "aux_loss")}
+
+
+def test_a_mixtral_that_is_called_several_times_shows_no_inner_variable():
+    model, texts = tiny_mixtral(), torch.randint(20, (2, 1, 6))
+    with probe(log=None) as p:
+        total = 0
+        for text in texts:
+            total = total + model(text, labels=text).loss
+        total.backward()
+    assert [loss.name for loss in p.report.losses] == ["total", "ForCausalLMLoss", "aux_loss"]
+    with probe(log=None) as p:
+        chosen = model(texts[0], labels=texts[0])
+        rejected = model(texts[1], labels=texts[1])
+        margin = chosen.loss - rejected.loss
+        margin.backward()
+    assert loss_named(p.report, "chosen.loss").terms == ["ForCausalLMLoss", "aux_loss"]
+    assert [term.partition("@")[0] for term in loss_named(p.report, "rejected.loss").terms] == [
+        "ForCausalLMLoss",
+        "aux_loss",
+    ]

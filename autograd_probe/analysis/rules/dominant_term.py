@@ -32,6 +32,7 @@ class DominantTerm(Rule):
             large, _, ratio, pair = min(entries, key=lambda entry: entry[2])
             small = [term.name for _, term, _, _ in entries]
             shared = [parameter for *_, each in entries for parameter in each.shared]
+            verb = "is" if len(set(small)) == 1 else "are"
             size = "about" if len(entries) == 1 else "at least"
             yield self.finding(
                 "note",
@@ -40,5 +41,5 @@ class DominantTerm(Rule):
                 sites=present(site(large.stack, "loss")),
                 parameters=names_of(shared),
                 losses=[large.name, *small],
-                help=[f"if {listed(small)} is meant to shape that part too, change the weights of the terms"],
+                help=[f"if {listed(small)} {verb} meant to shape that part too, change the weights of the terms"],
             )

@@ -98,6 +98,8 @@ def _add_products(
     """Add the dot products of the held gradients, and the norms of `terms`, which follow from those of their parts."""
     parts_of = {term: [part for part in term.family() if part in held] for term in terms}
     dots: dict[tuple[events.Term, events.Term], dict[events.Parameter, float]] = {}
+    beside = _sums_beside(terms)
+    dots_of_sums: dict[tuple[events.Term, events.Term], dict[events.Parameter, float]] = {}
     for position, leaf in enumerate(backward.leaves):
         if leaf.record is None:
             continue
@@ -105,16 +107,34 @@ def _add_products(
         flat = {term: numbers for term, numbers in readable.items() if numbers is not None}
         products = {}
         for one, other in itertools.combinations_with_replacement(flat, 2):
-            products[one, other] = products[other, one] = float(flat[one] @ flat[other])
+            products[one, other] = products[other, one] = _dot(flat[one], flat[other])
             if one is not other:
                 dots.setdefault((one, other), {})[leaf.record] = products[one, other]
-        for term, parts in parts_of.items():
-            present = [part for part in parts if part in flat]
+        present_in = {term: [part for part in parts if part in flat] for term, parts in parts_of.items()}
+        for first, second in beside:
+            pairs = list(itertools.product(present_in[first], present_in[second]))
+            if pairs:
+                dots_of_sums.setdefault((first, second), {})[leaf.record] = sum(map(products.__getitem__, pairs))
+        for term, present in present_in.items():
             if present:
                 square = sum(products[one, other] for one in present for other in present)
                 norm = math.sqrt(max(square, 0.0))  # rounding can take the square below zero; a NaN stays one
                 result.norms.setdefault(term, {})[leaf.record] = norm
     result.dots += [(one, other, by_parameter) for (one, other), by_parameter in dots.items()]
+    result.dots_of_sums += [(one, other, by_parameter) for (one, other), by_parameter in dots_of_sums.items()]
+
+
+def _sums_beside(terms: list[events.Term]) -> list[tuple[events.Term, events.Term]]:
+    """Return the pairs of terms that one sum adds up, where at least one of the two has parts itself."""
+    pairs = (pair for term in terms for pair in itertools.combinations(term.parts, 2))
+    return [(one, other) for one, other in pairs if one.parts or other.parts]
+
+
+def _dot(one: Tensor, other: Tensor) -> float:
+    product = float(one @ other)
+    if math.isfinite(product) or one.dtype is torch.float64:
+        return product
+    return float(one.cpu().double() @ other.cpu().double())  # finite numbers may have overflowed in float32
 
 
 def _flat(grad: Tensor) -> Tensor | None:

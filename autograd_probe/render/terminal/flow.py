@@ -1,5 +1,7 @@
 """Writes the formulas, the flow table and the measurements as text."""
 
+import math
+
 from autograd_probe.render.columns import Column, Formula, formulas, losses_of
 from autograd_probe.render.locations import brief_location, location
 from autograd_probe.render.measures import cosines, number, row_norms, unmeasured
@@ -125,6 +127,8 @@ def _norm_grid(columns: list[Column], rows: list[Row], paint: Paint) -> list[str
 def _norm_cell(norm: float | None) -> tuple[str, str]:
     if norm is None:
         return "-", "faint"
+    if not math.isfinite(norm):
+        return number(norm), "error"
     return number(norm), "plain"
 
 
