@@ -74,6 +74,11 @@ class Timeline:
         self._serial = 0
         self._saved_bytes: dict[Stack, int] = {}  # for each backward's line
 
+    @property
+    def index(self) -> int:
+        """How many recorded passes through the loop's body came before the current one."""
+        return self._current.first
+
     def on_forward(self, event: events.Forward) -> None:
         self._add(Action("forward", event.module, event.stack), event.serial)
 
