@@ -131,10 +131,15 @@ def decorator_line(line: Line) -> Line | None:
         return None
     tree, node = found
     for decorator in getattr(tree.scope(node), "decorator_list", ()):
-        function = decorator.func if isinstance(decorator, ast.Call) else decorator
-        if last_name(function) in _GRAD_MODES:
+        if is_grad_mode(decorator):
             return line.moved_to((*start(decorator), *end(decorator)))
     return None
+
+
+def is_grad_mode(manager: ast.expr) -> bool:
+    """Tell whether a decorator or a context manager is one that can switch gradients off."""
+    function = manager.func if isinstance(manager, ast.Call) else manager
+    return last_name(function) in _GRAD_MODES
 
 
 def brief(text: str, width: int = 60) -> str:

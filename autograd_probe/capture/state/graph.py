@@ -17,6 +17,7 @@ from autograd_probe.capture.state.deep_graphs import break_recursion_in
 from autograd_probe.capture.state.op import OP, Op
 
 Result = tuple[int, int | None]  # a node's number, and which of its results
+Edge = tuple[Node, int]  # as in `next_functions`
 
 
 class Graph:
@@ -35,6 +36,9 @@ class Graph:
         self.accumulators: list[int] = []  # the AccumulateGrad nodes
         self.variables: list[Tensor] = []  # the leaf of each accumulator
         self.edges: list[int] = []  # each node's children, then -1
+        # Where there are compiled graphs: the edges that the roots stand for, and which results of those graphs are used
+        self.root_edges: Sequence[Edge] = ()
+        self.compiled_uses: object = None
         self._skips_passing = skips_passing
         self._walk(skips_passing)
         break_recursion_in(self.nodes, self.edges, self.accumulators)
@@ -120,6 +124,10 @@ class Graph:
             path.append(parents[path[-1]])
         return path[::-1]
 
+    def edges_of(self, number: int) -> Sequence[Edge]:
+        edges: Sequence[Edge] = self.nodes[number].next_functions
+        return edges
+
     def operands(self, number: int) -> list[int]:
         """Return the nearest nodes below this one that belong to other operations."""
         return [operand for operand, _ in self.results_taken(number)]
@@ -130,7 +138,7 @@ class Graph:
         inner = [number]
         found = []
         for each in inner:
-            edges = self.nodes[each].next_functions
+            edges = self.edges_of(each)
             outputs = [output for child, output in edges if child is not None]
             if self._skips_passing and not all(child is None or child in self.index for child, _ in edges):
                 outputs = [None] * len(self.children[each])
@@ -178,14 +186,18 @@ def _accumulator_of(leaf: Tensor) -> Node:
 
 
 def behind_passing(node: Node, output_number: int) -> Node:
+    return edge_behind_passing(node, output_number)[0]
+
+
+def edge_behind_passing(node: Node, output_number: int) -> Edge:
     """Follow one result of a node back through Functions that only pass their arguments on."""
     while node is not None and type(node) is not ACCUMULATE_GRAD:
         op = node.metadata.get(OP)
-        if op is None or not op.passed_on:
+        if op is None or not op.passed_on or op.is_compiled:
             break
         edges = node.next_functions
         node, output_number = edges[output_number % len(edges)]
-    return node
+    return node, output_number
 
 
 def _op_of(node: Node) -> Op | None:

@@ -8,6 +8,7 @@ file that writes it, as the end of `Op` lists.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -119,6 +120,7 @@ class Op(Provenance):
     frozen_weights = 0  # the mask of the frozen parameters from which alone an argument was computed
     entering_cuts: tuple[CutPoint, ...] = ()  # those of its arguments that have no history
     passed_on: tuple[Provenance | None, ...] = ()  # for a Function whose results are just its arguments: theirs
+    is_compiled = False  # it is a compiled graph, and `passed_on` has a record for each of its results
     form: tuple[Any, ...] = ()  # all about it that a plan depends on; equal forms share a plan
 
     # Sequence numbers: its own nodes have those from `first_node` up to, but without, `end_node`.
@@ -156,6 +158,42 @@ class Op(Provenance):
         node.metadata[OP] = op
         return op
 
+    @classmethod
+    def traced(cls, kind: Kind, is_scalar: bool, arithmetic: Arithmetic) -> Op:
+        """Begin the record of an operation inside a compiled graph, which has no node of its own."""
+        op = cls()
+        op.kind, op.is_scalar, op.arithmetic = kind, is_scalar, arithmetic
+        return op
+
+    def take(self, source: Provenance) -> None:
+        """Note an argument of such an operation that is a leaf, or has no history."""
+        self.entering_cuts = merged_cuts(self.entering_cuts, source.cuts)
+        parameter = source.nearest_parameter
+        if isinstance(source, Leaf):
+            self.leaves += (source,)
+        elif parameter is not None and source.frozen_mask and source is parameter.while_frozen:
+            self.leaves += (parameter,)
+        elif isinstance(source, Detached) and source.is_frozen_weight:
+            self.frozen_weights |= source.frozen_mask
+
+    def place(self, module: events.Module | None, serial: int) -> None:
+        """Say where and when such an operation ran."""
+        self.module, self.serial = module, serial
+
+    def as_result_of(self, whole: Op, is_scalar: bool) -> Op:
+        """Return a copy of such a record for one call of its graph, which `whole` is the record of."""
+        op = Op()
+        vars(op).update(vars(self), is_scalar=is_scalar, serial=whole.serial, module=whole.module)
+        op.first_node, op.end_node, op.oldest_node = whole.first_node, whole.end_node, whole.oldest_node
+        op.form = (op.frozen_mask, op.cuts)
+        return op
+
+    def give_results_their_own(self, results: Sequence[Op | None]) -> None:
+        """This record of a compiled graph then stands for no single value."""
+        self.passed_on = tuple(results)
+        self.is_compiled = True
+        self.is_scalar = False
+
     def borrow(self, kind: Kind, stack: Stack | None, module: events.Module | None, is_scalar: bool) -> None:
         """Give a record without a line what is known of its counterpart in a recorded iteration."""
         self.kind, self.stack, self.module, self.is_scalar = kind, stack, module, is_scalar
@@ -178,6 +216,11 @@ class Op(Provenance):
         self.cuts = merged_cuts(self.cuts, number.cuts)
         self.entering_cuts = merged_cuts(self.entering_cuts, number.cuts)
         self.extend_form(self.cuts)
+
+    def of_result(self, number: int) -> Op:
+        """Return the record of one result. Only those of a compiled graph have their own."""
+        result = self.passed_on[number] if self.is_compiled and self.passed_on else None
+        return result if isinstance(result, Op) else self
 
     @property
     def name(self) -> str:
