@@ -101,7 +101,7 @@ class Cuts(Part):
         made.is_weighted = call.kind.role is Role.SCALE
         made.is_zero = call.kind.stem == "mul" and any(type(arg) in (int, float) and not arg for arg in call.args)
         if call.kind.role in (Role.SCALE, Role.KEEP) and len(sources) == 1:
-            made.before_weights = _lines_before_weights(sources[0])
+            made.before_weights = lines_before_weights(sources[0])
         if name in ("data", "detach") and sources and isinstance(sources[0], Op):
             made.alias_of = weakref.ref(sources[0])
         made.combine(sources)
@@ -136,7 +136,7 @@ class Cuts(Part):
         elif len(cuts) > 1 and not torch.is_grad_enabled():
             cuts = self._behind_grad_mode(cuts)
         if not kind and _turns_discrete(call, outputs):
-            return _with_discrete_end(cuts, call)
+            return with_discrete_end(cuts, call.stack, call.kind.name)
         if _shifts_by_data(call):
             return demoted(cuts, Standing.SHIFTED)
         return cuts
@@ -334,14 +334,14 @@ def _turns_discrete(call: RunningOp, outputs: list[Tensor]) -> bool:
     return _are_discrete(outputs) and any(map(is_differentiable, call.inputs))
 
 
-def _with_discrete_end(cuts: tuple[CutPoint, ...], call: RunningOp) -> tuple[CutPoint, ...]:
+def with_discrete_end(cuts: tuple[CutPoint, ...], stack: Stack, operation: str) -> tuple[CutPoint, ...]:
     """No gradient passes the `argmax` of `scores.detach().argmax()`, so the `detach()` makes no difference."""
     kept = tuple(cut for cut in cuts if cut.kind in ("discrete", "copy"))
     needless = [cut for cut in cuts if cut not in kept]
     if not needless:
         return cuts
     behind = union(cut.leaf_mask for cut in needless)
-    end = CutPoint("discrete", call.stack, call.kind.name, behind, needless[0].nearest_parameter)
+    end = CutPoint("discrete", stack, operation, behind, needless[0].nearest_parameter)
     return merged_cuts(kept, (end._replace(standing=Standing.MOOT),))
 
 
@@ -383,7 +383,7 @@ def _is_checkpoints_detach(call: RunningOp) -> bool:
     return call.kind.torch_name == "detach" and TorchPart.CHECKPOINT in call.stack.line.code.torch_parts
 
 
-def _lines_before_weights(unweighted: Provenance) -> tuple[Stack, ...]:
+def lines_before_weights(unweighted: Provenance) -> tuple[Stack, ...]:
     if unweighted.stack is None:
         return ()
     if isinstance(unweighted, Detached):
