@@ -1,7 +1,7 @@
 """Follows calls of modules: which one is running, and those that are recorded as a single operation.
 
-A plain layer such as nn.Linear is one, since that costs much less than the mode does. A compiled module is one, since
-no mode sees inside it. The mode is off the thread's stack during such a call.
+A plain layer such as nn.Linear is one, since that costs much less than the mode does. A compiled module is one, apart
+from the graphs that it runs, since no mode sees inside it. The mode is off the thread's stack during such a call.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.state.sites import stack_at
+from autograd_probe.capture.tracking.compiled_modules import outputs_left
 from autograd_probe.capture.tracking.ddp import DdpReducers
 from autograd_probe.capture.tracking.inputs import Inputs
 from autograd_probe.capture.tracking.op_records import OpRecords
@@ -162,7 +163,10 @@ class Modules(Part):
             self.operations.fail(call, error)
             return
         with no_torch_function():
-            if type(result) is Tensor:
+            if self.thread.compiled_node >= call.first_node:
+                outputs = [tensor for _, tensor in tensors_within(result)]
+                self.operations.record(call, outputs_left(self.context, call, outputs))
+            elif type(result) is Tensor:
                 self.operations.record(call, [result])
             else:
                 self.operations.record(call, [tensor for _, tensor in tensors_within(result)])

@@ -44,6 +44,7 @@ class PlanCache(Part):
             backward.graph.edges,
             [leaf.record for leaf in backward.leaves],
             targets,
+            backward.graph.compiled_uses,
             [leaf.cuts for leaf in backward.leaves if leaf.cuts],
         )
         plans = self._plans.setdefault(key, [])

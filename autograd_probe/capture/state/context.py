@@ -67,6 +67,7 @@ class ThreadState(threading.local):
     is_paused = False
     is_clipping = False  # it is inside `clip_grad_norm_` or one of its kin
     first_new_node = 0  # the sequence number that followed its latest backward
+    compiled_node = -1  # the sequence number of the latest compiled graph that it has run
     host: RunningBackward | None = None  # for a device's thread: the backward that it works for
     own_sinks: tuple[Sink, ...] = ()  # the probes that this thread has entered
     inherited_sinks: tuple[Sink, ...] = ()  # those inside which it was started

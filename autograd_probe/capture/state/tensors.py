@@ -245,19 +245,19 @@ class Tensors:
     def _adopt(self, top: Node) -> Op:
         """Work out what fed a node that was made unseen, or under an earlier probe, by walking down from it."""
         sources: list[Provenance] = []
-        nodes = [top]
-        seen = {top}
-        for node in nodes:
+        edges = [(top, 0)]
+        seen = set(edges)
+        for node, result in edges:
             known = node.metadata.get(OP)
             if type(node) is ACCUMULATE_GRAD:
                 sources.append(self.leaf(node.variable))
             elif known is not None and known.registry is self.token:
-                sources.append(known)
+                sources.append(known.of_result(result))
             else:
-                fresh = {child: None for child, _ in node.next_functions if child is not None and child not in seen}
-                nodes += fresh
+                fresh = {edge: None for edge in node.next_functions if edge[0] is not None and edge not in seen}
+                edges += fresh
                 seen.update(fresh)
-        if len(nodes) > DEEP:
+        if len(edges) > DEEP:
             Graph([top])  # Python has now seen these nodes, and walking them makes them safe to free
         return Op.adopted(top, sources, self.token)
 
