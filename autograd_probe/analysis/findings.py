@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from autograd_probe.analysis.program import Program
 from autograd_probe.report_data import Finding
 from autograd_probe.words import is_named
 
@@ -13,10 +14,10 @@ MOST_FINDINGS = 20  # of one code
 class Findings:
     """An entry of `ignore` is a code, or `code:pattern` to ignore the code for some parameters or losses only."""
 
-    def __init__(self, ignore: Sequence[str], on_finding: Callable[[Finding], None], limits: dict[str, None]) -> None:
+    def __init__(self, ignore: Sequence[str], on_finding: Callable[[Finding], None], program: Program) -> None:
         self.probe_has_failed = False  # events may be missing, so no warning can be trusted
         self._on_finding = on_finding
-        self._limits = limits
+        self._program = program
         self._certain: dict[tuple[str, object], Finding] = {}
         self._ignored_codes: set[str] = set()
         self._ignored_patterns: dict[str, list[str]] = {}
@@ -40,6 +41,8 @@ class Findings:
             if finding.severity != "error":
                 return
             del self._certain[same_code[0]]  # the newest error may be the one that ends the program
+        if finding.iteration is None:  # a rule says it where the evidence can come late
+            finding.iteration = self._program.current_iteration()
         self._certain[finding.code, key] = finding
         self._on_finding(finding)
 
@@ -69,4 +72,4 @@ class Findings:
         return any(is_named(name, pattern) for pattern in self._ignored_patterns.get(code, ()))
 
     def _note_too_many(self, code: str) -> None:
-        self._limits[f"only {MOST_FINDINGS} findings of {code} are kept"] = None
+        self._program.limits[f"only {MOST_FINDINGS} findings of {code} are kept"] = None

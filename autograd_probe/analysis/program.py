@@ -28,6 +28,7 @@ class Program:
 
     def __init__(self, expect: Mapping[str, Target], steps: range | None, emit: Callable[[object], None]) -> None:
         self.expect = expect
+        self._steps = steps
         self.clock = Clock(steps)
         self.gaps = Gaps(self.clock)
         self.ledger = Ledger(self.clock, emit)
@@ -68,6 +69,18 @@ class Program:
     def has_failed(self) -> bool:
         """Whether an exception came so early that what has not happened proves nothing."""
         return self.gaps.lacks_whole_iteration
+
+    def current_iteration(self) -> int | None:
+        """Return the number of the iteration that is running. It goes on after its first step, as a GAN's does."""
+        clock = self.clock
+        if clock.total - 1 in clock.turns.values():  # another optimizer is yet to have its turn
+            return clock.total - 1
+        if self._steps is not None and clock.total >= self._steps.stop:  # the clock stops there
+            return None
+        is_recorded = clock.number_of(clock.iterations - 1) == clock.total - 1  # or else the timeline has missed it
+        if is_recorded and self.timeline.index < clock.iterations:
+            return clock.total - 1
+        return clock.total
 
     def not_followed_for(self, term: events.Term) -> set[events.Parameter]:
         """Return the parameters of which it is unknown whether the term, or any part of it, reaches them."""

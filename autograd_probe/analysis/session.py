@@ -41,7 +41,7 @@ class Session:
         self.history = program.history
         self._program = program
         self.fix_command = ""  # it tries the edits of a finding on this program
-        self._findings = Findings(ignore, lambda finding: on_finding(self._signed(finding)), program.limits)
+        self._findings = Findings(ignore, lambda finding: on_finding(self._signed(finding)), program)
         self._rules: dict[type[Rule], Rule] = {}
         for rule_class in all_rules():
             self._rules[rule_class] = rule_class(program, self._findings, self._rules)

@@ -69,4 +69,5 @@ class NonfiniteGradient(Rule):
             ),
             parameters=names_of(gradient.parameters),
             help=[repair],
+            iteration=iteration,
         )

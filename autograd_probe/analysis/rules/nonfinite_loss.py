@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+
 from autograd_probe import events
+from autograd_probe.analysis.clock import RECENT
 from autograd_probe.analysis.rule import Rule
 from autograd_probe.analysis.rules.nonfinite_update import NonfiniteUpdate
 from autograd_probe.analysis.sites import operation_site, present, site, where
@@ -16,6 +19,11 @@ class NonfiniteLoss(Rule):
 
     def setup(self) -> None:
         self._was_nan_applied = False
+        # On a device the news of a loss comes late, so each backward's serial is noted with its iteration.
+        self._backwards: collections.deque[tuple[int, int | None]] = collections.deque(maxlen=RECENT)
+
+    def on_backward(self, event: events.Backward) -> None:
+        self._backwards.append((event.serial, self.program.current_iteration()))
 
     def on_nonfinite_gradient(self, event: events.NonfiniteGradient) -> None:
         self._was_nan_applied = True
@@ -27,6 +35,13 @@ class NonfiniteLoss(Rule):
         if not self._was_nan_applied and self.other_rule(NonfiniteUpdate).step_behind(event) is None:
             self.report_once(event.backward.stack, self._of_weights, event)
 
+    def _iteration_at(self, serial: int) -> int:
+        iteration = dict(self._backwards).get(serial)
+        if iteration is None:
+            clock = self.program.clock
+            return clock.number_of(clock.index_at(serial))
+        return iteration
+
     def _of_weights(self, event: events.NonfiniteWeights) -> Finding:
         backward = event.backward
         return self.finding(
@@ -36,6 +51,7 @@ class NonfiniteLoss(Rule):
             sites=present(site(backward.stack, "backward")),
             parameters=names_of(event.parameters),
             losses=[root.name for root in backward.flow.roots],
+            iteration=self._iteration_at(backward.serial),
             help=["no recorded step did that: check the checkpoint, the initialisation, and code that writes to it"],
         )
 
@@ -50,8 +66,7 @@ class NonfiniteLoss(Rule):
         else:
             operation = f"{operation_name(origin.name)} on {where(origin.stack)}"
             repair = f"guard the input of {operation}: clamp it, or skip the empty case"
-        clock = self.program.clock
-        iteration = clock.number_of(clock.index_at(event.serial))
+        iteration = self._iteration_at(event.serial)
         return self.finding(
             "warning",
             f"{listed(names)} became NaN or infinite in iteration {iteration}, while the weights were finite",
@@ -62,4 +77,5 @@ class NonfiniteLoss(Rule):
             ),
             losses=names,
             help=[repair],
+            iteration=iteration,
         )

@@ -69,4 +69,5 @@ class NonfiniteUpdate(Rule):
             parameters=names_of(parameters),
             notes=notes,
             help=help,
+            iteration=iteration,
         )
