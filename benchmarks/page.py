@@ -4,6 +4,7 @@ Run `python benchmarks/page.py`. The time includes Graphviz's process, and the i
 """
 
 import os
+import random
 import sys
 
 import torch
@@ -13,6 +14,7 @@ from autograd_probe import Report, probe
 from autograd_probe.render import render
 
 BLOCKS = 1250  # of 8 tensors each
+SAMPLES = 128  # the most that a history holds
 MOST_SECONDS, MOST_BYTES = 2.0, 2_000_000
 
 
@@ -27,7 +29,7 @@ class Block(nn.Module):
         return x + 0.01 * self.down(self.up(y) * self.gate(y))
 
 
-def probed_step(*, frozen_share: float, measure: bool) -> Report:
+def probed_step(*, frozen_share: float, measure: bool, nested: bool = False) -> Report:
     torch.manual_seed(0)
     trunk = nn.Sequential(*(Block() for _ in range(BLOCKS)))
     label_head, depth_head, edge_head = nn.Linear(4, 1), nn.Linear(4, 1), nn.Linear(4, 1)
@@ -40,9 +42,24 @@ def probed_step(*, frozen_share: float, measure: bool) -> Report:
         label_loss = label_head(features).square().mean()
         depth_loss = depth_head(features).square().mean()
         edge_loss = edge_head(features).square().mean()
-        (label_loss + depth_loss + edge_loss).backward()
+        if nested:
+            shape_loss = depth_loss + edge_loss
+            (label_loss + shape_loss).backward()
+        else:
+            (label_loss + depth_loss + edge_loss).backward()
         optimizer.step()
     return recorder.report
+
+
+def with_full_history(report: Report) -> Report:
+    """Stretch the one sample to those of a long run. The noise keeps neighbouring cells from being drawn as one."""
+    noise = random.Random(0)
+    history = report.history
+    history.iterations = list(range(0, 100 * SAMPLES, 100))
+    for by_name in (history.losses, history.gradients, history.updates, *history.shares.values()):
+        for name, (value,) in by_name.items():
+            by_name[name] = [float(value or 0) * noise.lognormvariate(0, 1) for _ in range(SAMPLES)]
+    return report
 
 
 def cpu_seconds() -> float:
@@ -54,6 +71,7 @@ def main() -> int:
         "all trained": probed_step(frozen_share=0, measure=False),
         "all trained, measured": probed_step(frozen_share=0, measure=True),
         "half frozen at random, measured": probed_step(frozen_share=0.5, measure=True),
+        "inner terms, measured, long run": with_full_history(probed_step(frozen_share=0, measure=True, nested=True)),
     }
     within_limits = True
     for name, report in cases.items():

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from autograd_probe.render import render
+
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -52,3 +54,9 @@ def browse(chromium, tmp_path):
     for context in contexts:
         context.close()
     assert complaints == []
+
+
+@pytest.fixture
+def show(browse):
+    """Opens a report's page."""
+    return lambda report, **options: browse(render(report, ".html"), **options)

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from pages import lit, row_names
 from sample_reports import AWKWARD, TASKS, deep_model, every_look, many_losses, named_everywhere, spoiled, three_heads
 
 from autograd_probe import load
@@ -17,19 +18,6 @@ COLLISIONS = """() => [...document.querySelectorAll(".picture svg")].flatMap((sv
     ...boxes.filter(([other, its]) => other !== node && meet(box, its)).map(([other]) => other),
   ]).map((element) => element.textContent);
 })"""
-
-
-@pytest.fixture
-def show(browse):
-    return lambda report, **options: browse(render(report, ".html"), **options)
-
-
-def row_names(page):
-    return page.locator("#flow tbody:visible th > :first-child").all_text_contents()
-
-
-def lit(page, selector):
-    return [text.split()[0] for text in page.locator(f"{selector}:not(.dimmed)").all_text_contents()]
 
 
 def test_snapshot(matches_snapshot):
@@ -54,10 +42,10 @@ def test_choosing_a_loss_dims_the_others(show):
     page = show(three_heads())
     page.get_by_role("radio", name="rebuild_loss").check()
     assert sorted(lit(page, "#graph .module")) == ["decoder", "encoder"]
-    assert lit(page, "#flow thead [data-loss]") == ["3rebuild_loss"]
+    assert lit(page, "#flow thead [data-column]") == ["3rebuild_loss"]
     assert page.locator("#graph .cut").evaluate("edge => getComputedStyle(edge).opacity") == "0.2"
     page.locator("#graph .loss.loss-0").click()
-    assert lit(page, "#flow thead [data-loss]") == ["1label_loss"]
+    assert lit(page, "#flow thead [data-column]") == ["1label_loss"]
     page.locator("#graph .loss.loss-0").click()
     assert page.locator(".dimmed").count() == 0
 
@@ -94,8 +82,8 @@ def test_the_filter_finds_names_inside_folded_rows(show):
 def test_measured_cells_are_a_heat_map_down_to_the_parameters(show):
     page = show(three_heads(measured=True))
     page.get_by_role("button", name="encoder").click()
-    assert page.locator('#flow td[data-loss="1"] samp').all_text_contents() == ["5", "3", "4", "0"]
-    heats = page.locator('#flow td[data-loss="1"][style]').evaluate_all(
+    assert page.locator('#flow td[data-column="1"] samp').all_text_contents() == ["5", "3", "4", "0"]
+    heats = page.locator('#flow td[data-column="1"][style]').evaluate_all(
         "cells => cells.map((cell) => Number(cell.style.getPropertyValue('--heat')))"
     )
     assert heats[0] == 1 > heats[2] > heats[1] > heats[3] == 0
@@ -118,9 +106,10 @@ def test_zoom(show):
 
 def test_the_keyboard_alone_chooses_filters_and_unfolds(show):
     page = show(three_heads())
-    for key in ("Tab", "Tab", "ArrowRight", "Tab", "d", "e", "c", "Tab", "Tab", "Enter"):
+    page.locator("#theme").focus()
+    for key in ("Tab", "ArrowRight", "Tab", "d", "e", "c", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
-    assert lit(page, "#flow thead [data-loss]") == ["1label_loss"]
+    assert lit(page, "#flow thead [data-column]") == ["1label_loss"]
     assert row_names(page) == ["decoder", "weight", "bias"]
 
 

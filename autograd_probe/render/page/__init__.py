@@ -2,38 +2,55 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
 from importlib.resources import files
 
-from autograd_probe.render.layout import GraphvizMissingError, LayoutError
-from autograd_probe.render.page.findings import finding_article
-from autograd_probe.render.page.flow import flow_section, loss_chooser, measures_section
-from autograd_probe.render.page.markup import Markup, tag
+from autograd_probe.render.page.charts import charts_section
+from autograd_probe.render.page.choices import Choices, loss_chooser
+from autograd_probe.render.page.cosines import cosines_section
+from autograd_probe.render.page.findings import findings_section
+from autograd_probe.render.page.flow import flow_section
+from autograd_probe.render.page.graph import graph_section
+from autograd_probe.render.page.markup import Markup, breakable, tag
 from autograd_probe.render.page.memory import memory_section
 from autograd_probe.render.page.timeline import timeline_section
-from autograd_probe.render.picture import error_svg, flow_svg
-from autograd_probe.render.summary import other_limits, verdict, versions
+from autograd_probe.render.summary import other_limits, verdict, versions, what_was_checked
 from autograd_probe.render.table import flow_table
-from autograd_probe.report_data import Finding, Report
+from autograd_probe.report_data import Report
 
-_STYLES = ("page.css", "findings.css", "table.css", "graph.css", "memory.css", "timeline.css")
-_SCRIPTS = ("page.js", "table.js", "graph.js")
-_MOST_ERROR_PICTURES = 4  # each starts a process
+_STYLES = ("page.css", "findings.css", "table.css", "graph.css", "charts/charts.css", "memory.css", "timeline.css")
+# They are joined into one module. The last starts off the others, which listen for the loss that is picked.
+_SCRIPTS = ("page.js", "branches.js", "table.js", "graph.js", "charts/charts.js", "choices.js")
 
 
 def page_html(report: Report, *, loss: str | None = None, depth: int | None = None) -> str:
     table = flow_table(report, loss, depth)
-    body = [tag("header", tag("h1", "autograd_probe"), tag("p", verdict(report)), _theme_button())]
-    if report.findings:
-        body.append(_findings_section(report.findings))
+    choices = Choices(report, table, loss)
+    chooser = flow = graph = Markup()
     if report.losses:
-        graph = _graph_section(lambda: flow_svg(report, table, depth))
-        body.append(tag("div", loss_chooser(table), flow_section(report, table, loss), graph))
-    body += [measures_section(report, table), memory_section(report), timeline_section(report.timeline)]
-    limits = other_limits(report)
-    if limits:
-        body.append(tag("section", tag("h2", "Limits"), tag("ul", *(tag("li", limit) for limit in limits))))
-    body.append(tag("footer", versions(report)))
+        chooser = loss_chooser(choices)
+        flow = flow_section(report, table, choices, loss)
+        graph = graph_section(report, table, choices, depth)
+    charts = charts_section(report, table, choices)
+    cosines = cosines_section(report, table, choices)
+    memory = memory_section(report)
+    timeline = timeline_section(report.timeline)
+    links = [
+        ("Table", "flow", flow),
+        ("Graph", "graph", graph),
+        ("Charts", "run", charts),
+        ("Cosines", "measures", cosines),
+        ("Memory", "memory", memory),
+        ("Timeline", "timeline", timeline),
+    ]
+    body = [
+        _header(report, [tag("a", title, href=f"#{target}") for title, target, section in links if section]),
+        findings_section(report.findings),
+        tag("div", chooser, flow, graph, charts, cosines),  # the chooser stays in view as far as it has an effect
+        memory,
+        timeline,
+        _limits_section(report),
+        tag("footer", versions(report)),
+    ]
     return _document(f"autograd_probe: {verdict(report)}", body)
 
 
@@ -61,46 +78,17 @@ def _assets(names: tuple[str, ...]) -> str:
     return "\n".join(files(__name__).joinpath(name).read_text(encoding="utf-8") for name in names)
 
 
-def _theme_button() -> Markup:
-    return tag("button", "Light / dark", id="theme", type="button", class_="scripted")
+def _header(report: Report, links: list[Markup]) -> Markup:
+    theme = tag("button", "Light / dark", id="theme", type="button", class_="scripted")
+    content = [tag("h1", "autograd_probe"), tag("p", verdict(report)), tag("nav", *links), theme]
+    checked = what_was_checked(report)
+    if checked:
+        content.append(tag("small", checked, class_="faint"))
+    return tag("header", *content)
 
 
-def _findings_section(findings: list[Finding]) -> Markup:
-    articles = []
-    pictures = 0
-    for finding in findings:
-        picture = Markup()
-        if finding.path and pictures < _MOST_ERROR_PICTURES:
-            picture = _error_picture(finding)
-            pictures += 1
-        articles.append(finding_article(finding, picture))
-    return tag("section", tag("h2", "Findings"), *articles, id="findings")
-
-
-def _error_picture(finding: Finding) -> Markup:
-    try:
-        svg = Markup(error_svg(finding))
-    except (GraphvizMissingError, LayoutError):  # the lines beside it say the same, and the graph's section says why
+def _limits_section(report: Report) -> Markup:
+    limits = [tag("li", breakable(limit)) for limit in other_limits(report)]
+    if not limits:
         return Markup()
-    return tag("figure", svg, class_="picture", role="img", aria_label="The way from the loss to the failure")
-
-
-def _graph_section(draw: Callable[[], str]) -> Markup:
-    try:
-        svg = Markup(draw())
-    except GraphvizMissingError as error:
-        return _not_drawn(str(error))
-    except LayoutError as error:
-        return _not_drawn(error.summary)
-    actions = (("out", "−", "Zoom out"), ("in", "+", "Zoom in"), ("fit", "Fit", "Fit to the page"))
-    buttons = [tag("button", sign, type="button", data_zoom=zoom, aria_label=name) for zoom, sign, name in actions]
-    return tag(
-        "section",
-        tag("div", tag("h2", "Graph"), tag("div", *buttons, class_="scripted"), class_="heading"),
-        tag("div", svg, class_="picture", tabindex="0", role="group", aria_label="Flow graph; + and - zoom, 0 fits"),
-        id="graph",
-    )
-
-
-def _not_drawn(reason: str) -> Markup:
-    return tag("section", tag("h2", "Graph"), tag("p", f"Not drawn: {reason}."), id="graph")
+    return tag("section", tag("h2", "Limits"), tag("ul", *limits))

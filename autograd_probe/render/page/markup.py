@@ -1,9 +1,18 @@
 """Builds HTML. A plain string is always text: only `Markup` goes in as it is."""
 
 import json
+import re
+from collections.abc import Iterable
 from html import escape
 
+from autograd_probe.render.measures import number
 from autograd_probe.render.strings import clean
+
+# After a slash, a bracket or a comma, and after a dot that is neither a number's nor that of `.py`
+_SEPARATOR = re.compile(r"(?<=[/\\(\[,])(?![)\]])|(?<=\.)(?!py\b)(?=[^\d.])|(?<=\D\.)(?=\d)")
+_LONG_RUN = re.compile(r"\S{20,}")  # a shorter one fits on any line
+_LONG_WORD = re.compile(r"\w{16,}")
+_BREAK = "\0"  # no clean text holds it
 
 
 class Markup(str):
@@ -34,14 +43,35 @@ def _escaped(child: str) -> str:
 
 def lines(*children: str) -> Markup:
     """Join lines for a `pre` element."""
-    return Markup("\n".join(map(joined, children)))
+    return Markup("\n".join(map(breakable, children)))
 
 
-def breakable(name: str) -> Markup:
-    """Let a dotted name wrap after its dots."""
-    return Markup(joined(name).replace(".", ".<wbr>"))
+def breakable(text: str) -> Markup:
+    """Let names, paths and code wrap after their separators, so that they need not wrap inside a word."""
+    text = _LONG_RUN.sub(_with_breaks, clean(text))
+    return Markup(escape(text, quote=False).replace(_BREAK, "<wbr>"))
+
+
+def _with_breaks(run: re.Match[str]) -> str:
+    text = _SEPARATOR.sub(_BREAK, run[0])
+    return _LONG_WORD.sub(lambda word: word[0].replace("_", "_" + _BREAK), text)
+
+
+def scrolling(content: Markup, label: str) -> Markup:
+    """Wrap what may be wider than the page, so that it scrolls on its own, by keyboard too."""
+    return tag("div", content, class_="scroll", tabindex="0", role="group", aria_label=label)
+
+
+def listing(headings: tuple[str, ...], rows: list[Markup], label: str) -> Markup:
+    head = tag("tr", *(tag("th", heading, scope="col") for heading in headings))
+    return scrolling(tag("table", tag("thead", head), tag("tbody", *rows), class_="listing"), label)
 
 
 def data_script(identifier: str, value: object) -> Markup:
     content = json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return tag("script", Markup(content), type="application/json", id=identifier)
+
+
+def packed(values: Iterable[float | None], digits: int = 3) -> str:
+    """Write numbers for the script. JSON has no NaN, and would spend four letters on a gap."""
+    return ",".join("" if value is None else number(value, digits) for value in values)

@@ -1,7 +1,7 @@
 """Writes the timeline for the page. A bracket spans from a save, or a backward that freed it, to its failed use."""
 
 from autograd_probe.render.locations import brief_location, leading
-from autograd_probe.render.page.markup import Markup, tag
+from autograd_probe.render.page.markup import Markup, breakable, scrolling, tag
 from autograd_probe.render.summary import iteration_title, moment_subject
 from autograd_probe.report_data import Iteration, Moment
 
@@ -29,7 +29,7 @@ def _iteration(iteration: Iteration, is_open: bool) -> Markup:
     return tag(
         "details",
         tag("summary", iteration_title(iteration)),
-        tag("div", tag("table", *rows), class_="scroll"),
+        scrolling(tag("table", *rows), iteration_title(iteration)),
         open="open" if is_open else "",
     )
 
@@ -48,14 +48,17 @@ def _bracket_classes(index: int, marked: list[int]) -> list[str]:
 def _moment(moment: Moment, classes: list[str]) -> Markup:
     place = tag("td")
     if moment.site:
-        place = tag("td", brief_location(moment.site), title=leading(moment.site).source.strip(), class_="place")
+        place = tag(
+            "td", breakable(brief_location(moment.site)), title=leading(moment.site).source.strip(), class_="place"
+        )
     if moment.role in _ROLES:
         classes = [*classes, moment.role]
+    subject = tag("code", breakable(moment_subject(moment)))
     return tag(
         "tr",
         place,
         tag("th", moment.kind, scope="row"),
-        tag("td", tag("code", moment_subject(moment)), " ", tag("span", moment.detail, class_="faint")),
+        tag("td", subject, " ", tag("span", breakable(moment.detail), class_="faint")),
         tag("td", _ROLES.get(moment.role, moment.role), class_="role"),
         class_=" ".join(classes),
     )
