@@ -1,3 +1,4 @@
+import functools
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ WALK_THROUGHS = {
     "3_steps_between_backwards": [["inplace-modified"], []],
     "4_relativistic_gan": [["graph-freed"], []],
     "5_two_optimizers": [["inplace-modified"], [], []],
+    "6_a_model_that_does_not_learn": [["zero-gradient"], [], []],
 }
 SPOILED = "x = torch.ones(2, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()"
 
@@ -36,15 +38,28 @@ def test_every_notebook_is_listed():
     assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == list(WALK_THROUGHS)
 
 
+@functools.cache
+def probed_cells(name):
+    cells = execute(nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4))
+    return [cell for cell in cells if cell.source.startswith("%%probe")]
+
+
 @pytest.mark.parametrize("name", WALK_THROUGHS)
 def test_walk_through(name):
-    cells = execute(nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4))
-    probed = [cell for cell in cells if cell.source.startswith("%%probe")]
+    probed = probed_cells(name)
     codes = [re.findall(r"^(?:error|warning)\[(.*?)\]", shown(cell), re.MULTILINE) for cell in probed]
     assert codes == WALK_THROUGHS[name]
     for cell in probed:
         assert shown(cell, "text/html").count("<iframe") == 1
         assert ("error[" in traceback(cell)) == ("raises-exception" in cell.metadata.get("tags", []))
+
+
+def test_the_model_learns_only_once_both_faults_are_repaired():
+    cells = probed_cells("6_a_model_that_does_not_learn")
+    first, second, last = (float(cell.outputs[0].text.removeprefix("final loss:")) for cell in cells)
+    assert min(first, second) > 0.65 and last < 0.2
+    assert ["note[uneven-gradient]" in shown(cell) for cell in cells[1:]] == [True, False]
+    assert all("plot heat" in shown(cell, "text/html") for cell in cells)
 
 
 @pytest.fixture(scope="module")
