@@ -83,6 +83,7 @@ class Shares:
             self._run.plot("shares", f"shares of {module}", shapes, box, list(percents.items())),
             self._run.ticks(4),
             self._largest(percents),
+            data_loss=self._choices.having(terms),
         )
 
     def _colour(self, term: str) -> str:
