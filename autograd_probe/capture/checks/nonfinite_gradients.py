@@ -17,6 +17,7 @@ from autograd_probe.capture.checks.nan_origins import Evidence, NodeChecks, plan
 from autograd_probe.capture.internals.compilers import hide_from_compiler
 from autograd_probe.capture.internals.devices import is_capturing
 from autograd_probe.capture.internals.tensors import has_gradient_hooks, no_torch_function
+from autograd_probe.capture.state.cpu_values import is_plainly_finite
 from autograd_probe.capture.state.deposits import Stamp, has_none, stamp_of
 from autograd_probe.capture.state.plan import Plan
 from autograd_probe.capture.state.provenance import next_serial
@@ -73,6 +74,11 @@ class NonfiniteGradients(Check):
         """Check what a node has computed, and only if that may be spoiled, what it was given."""
         try:
             with no_torch_function():
+                for position in positions:
+                    if not is_plainly_finite(grad_inputs[position]):
+                        break
+                else:
+                    return
                 went = self.readout.finite([grad_inputs[position] for position in positions])
                 if went is not True:
                     evidence.results[number] = self.readout.finite(grad_outputs, if_unread=math.nan), went

@@ -47,6 +47,7 @@ class Retention(Check):
         if len(self._earlier) >= self._threshold:
             self._investigate([_alive(refs) for refs in self._earlier])
         self._earlier.append(self.context.graph_starts)
+        self.context.earlier_graph_starts = self._earlier
         self.context.graph_starts = []
 
     def _investigate(self, iterations: list[list[Op]]) -> None:

@@ -35,7 +35,7 @@ class UntrackedWrites(Check):
         if not (context.has_hooks_regions or context.is_deep or self._was_any_write_since_forward(backward)):
             return
         graph = backward.graph
-        for number in sorted(backward.plan.executed, key=graph.serial_of, reverse=True):
+        for number in self._suspects(backward):
             op = graph.ops[number]
             if op is None or op.stack is None:
                 continue
@@ -46,6 +46,15 @@ class UntrackedWrites(Check):
                     storage = self.tensors.storage(tensor)
                     if storage is not None:
                         self._check_slot(op, slot, tensor, storage, backward)
+
+    def _suspects(self, backward: RunningBackward) -> list[int]:
+        """Return the nodes to check, the latest first. Under hooks, most saved tensors have had no write since."""
+        ops = backward.graph.ops
+        numbers = backward.plan.executed
+        if not self.context.is_deep and not self._was_any_write_since_forward(backward):
+            written = {op for op in backward.graph.distinct_ops if op.saves.tensors and _has_later_write(op)}
+            numbers = [number for number in numbers if ops[number] in written] if written else []
+        return sorted(numbers, key=backward.graph.serial_of, reverse=True)
 
     def after_backward(self, backward: RunningBackward) -> None:
         """Only a backward that torch lets through is silently wrong."""
@@ -91,6 +100,10 @@ class UntrackedWrites(Check):
             described = describe_saved(op.described(), storage, shape_of(tensor), safe_version_of(tensor))
             described.slot = slot
             backward.untracked_writes.append((events.UntrackedWrite(backward.event, described, write), change))
+
+
+def _has_later_write(op: Op) -> bool:
+    return any(write.serial > op.serial for saved in op.saves.tensors for write in saved.storage.writes or ())
 
 
 def _saved_by(node: nodes.Node) -> Iterator[tuple[str, Tensor]]:

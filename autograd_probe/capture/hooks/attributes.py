@@ -48,9 +48,11 @@ class Attributes(Part):
         subject = next(iter(call.args), None)
         if name == "set_grad_enabled":
             self.grad_mode.note_switch(call.before, bool(subject), call.stack)
-        elif not isinstance(subject, Tensor):
             return
-        elif name == "grad":
+        self.context.special_calls += 1
+        if not isinstance(subject, Tensor):
+            return
+        if name == "grad":
             self.grad.after(call, result)
         elif name == "data":
             self.hand_updates.after_data_assignment(call)
@@ -73,6 +75,7 @@ class Attributes(Part):
                 leaf.created = stack
             return
         leaf = self.tensors.leaf(tensor)
+        self.context.freezes += 1
         leaf.is_frozen_now = not tensor.requires_grad
         change = events.Change(stack, next_serial())
         if tensor.requires_grad:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -26,6 +26,7 @@ from autograd_probe.capture.state.readout import Readout
 from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.state.sites import stack_at
 from autograd_probe.capture.tracking.inputs import Inputs
+from autograd_probe.capture.tracking.repeats import LessonOp, Repeat
 from autograd_probe.capture.tracking.writes import Writes
 from autograd_probe.source.lines import Stack, TorchPart
 
@@ -54,9 +55,7 @@ class Mode(TorchFunctionMode):
             if call is not None:
                 self.calls.finish(call, result)
         except BaseException as error:
-            if call is not None and not call.kind.is_special:
-                self.calls.operations.fail(call, error)
-            self.calls.operations.refusals.after_call(call, kwargs, error)
+            self.calls.fail(call, kwargs, error)
             hide_own_frames(error)
             raise
         return result
@@ -76,7 +75,7 @@ class Calls(Part):
 
     def begin(
         self, kind: Kind, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Caller, RunningOp | None]:
+    ) -> tuple[Caller, RunningOp | Repeat | None]:
         """Return how to make the call, and what `finish` needs, which is None if the call is not recorded."""
         try:
             if self.context.backwards:
@@ -94,6 +93,8 @@ class Calls(Part):
             if self._is_upkeep.get(stack, True) and self._is_ignored(stack, kind):
                 return caller, self._begin_upkeep(kind, stack, frame, args)
             with no_torch_function():
+                if kind.is_repeatable and not is_grad_enabled():
+                    return caller, self._begin_under_no_grad(kind, stack, frame, args, kwargs)
                 call = RunningOp(kind, stack, frame, args)
                 if kind.is_special:
                     return caller, self.attributes.before(call)
@@ -104,6 +105,20 @@ class Calls(Part):
         except Exception as error:
             self.context.fault(error)
             return _call_directly, None
+
+    def _begin_under_no_grad(
+        self, kind: Kind, stack: Stack, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> RunningOp | Repeat:
+        repeats = self.inputs.repeats
+        signature = repeats.signature_of(kind, stack, args, kwargs)
+        if signature is None:
+            return self.inputs.note(RunningOp(kind, stack, frame, args), kwargs)
+        latest = repeats.latest.get(stack)
+        if latest is not None and latest.signature == signature:
+            return latest
+        lesson = LessonOp(kind, stack, frame, args)
+        lesson.signature = signature
+        return self.inputs.note(lesson, kwargs)
 
     def _is_ignored(self, stack: Stack, kind: Kind) -> bool:
         """Whether the call is torch's own upkeep: clipping, unscaling, sharding, or running a compiled graph."""
@@ -125,12 +140,18 @@ class Calls(Part):
         call.before = saved, function_called(stack) or kind.name
         return call
 
-    def finish(self, call: RunningOp, result: Any) -> None:
+    def finish(self, call: RunningOp | Repeat, result: Any) -> None:
         try:
             with no_torch_function():
-                if not call.kind.is_special:
-                    results = [result] if isinstance(result, Tensor) else tensors_in((result,))
-                    self.operations.record(call, results)
+                if isinstance(call, Repeat):
+                    self.inputs.repeats.repeat(call, result)
+                elif not call.kind.is_special:
+                    if type(result) is Tensor:
+                        self.operations.record_one(call, result)
+                    else:
+                        self.operations.record(call, tensors_in((result,)))
+                    if type(call) is LessonOp:
+                        self.inputs.repeats.learn(call, result)
                 elif call.kind is _UPKEEP:
                     saved, operation = call.before
                     self.writes.log_changed(saved, call.stack, operation)
@@ -138,6 +159,13 @@ class Calls(Part):
                     self.attributes.after(call, result)
         except Exception as error:
             self.context.fault(error)
+
+    def fail(self, call: RunningOp | Repeat | None, kwargs: dict[str, Any], error: BaseException) -> None:
+        if isinstance(call, Repeat):
+            call = None
+        if call is not None and not call.kind.is_special:
+            self.operations.fail(call, error)
+        self.operations.refusals.after_call(call, kwargs, error)
 
     def _leave_this_thread(self) -> None:
         """Take the mode off a thread that has outlived the recording. No other thread can do that for it."""
@@ -161,5 +189,5 @@ def _call_directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
 
 for _around_the_call in (Mode.__torch_function__, _call_directly):
     hide_from_compiler(_around_the_call.__code__, callees_too=False)
-for _own_work in (Calls.begin, Calls.finish, type(KINDS).__missing__):
+for _own_work in (Calls.begin, Calls.finish, Calls.fail, type(KINDS).__missing__):
     hide_from_compiler(_own_work.__code__, callees_too=True)

@@ -167,7 +167,7 @@ class Modules(Part):
                 outputs = [tensor for _, tensor in tensors_within(result)]
                 self.operations.record(call, outputs_left(self.context, call, outputs))
             elif type(result) is Tensor:
-                self.operations.record(call, [result])
+                self.operations.record_one(call, result)
             else:
                 self.operations.record(call, [tensor for _, tensor in tensors_within(result)])
 

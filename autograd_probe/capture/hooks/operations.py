@@ -23,6 +23,11 @@ class Operations(Part):
     checks: Checks
     refusals: Refusals
 
+    def record_one(self, call: RunningOp, result: Tensor) -> None:
+        """As `record`, for a single result. This is the hot path."""
+        if call.versions is not None or not self.outputs.note_usual(call, result):
+            self.record(call, [result])
+
     def record(self, call: RunningOp, results: list[Tensor]) -> None:
         serial = next_serial()
         written: list[Tensor] = []

@@ -58,7 +58,9 @@ _DESCRIBING = _names("""
 """)
 _ONLY_READING = _names("""
     linear conv1d conv2d matmul relu gelu silu tanh sigmoid softmax dropout layer_norm add sub mul div sum mean cat
-    stack view reshape transpose __getitem__ gru_cell lstm_cell
+    stack view reshape transpose __getitem__ gru_cell lstm_cell to float contiguous clone flatten squeeze unsqueeze
+    expand permute t T chunk split unbind neg pow __pow__ sqrt rsqrt exp log abs __rsub__ __matmul__ bmm einsum where
+    log_softmax logsumexp topk gather masked_fill scaled_dot_product_attention __eq__ all any __bool__
 """)
 _AUGMENTED_ASSIGNMENTS = _names("""
     __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ __ixor__
@@ -130,6 +132,8 @@ class Kind:
         # Torch's convention for names, which libraries follow too
         has_inplace_name = name.endswith("_") and not name.endswith("__")
         self.is_inplace = has_inplace_name or torch_name in _AUGMENTED_ASSIGNMENTS
+        computes = role not in (Role.ASSIGN, Role.FACTORY, Role.ESCAPE, Role.SPECIAL) and not self.is_inplace
+        self.is_repeatable = computes and bool(torch_name)  # its arguments' kinds decide whether it writes
         self.is_foreach = torch_name.startswith("_foreach_")
 
     @functools.cached_property

@@ -14,6 +14,7 @@ from autograd_probe.capture.internals.functions import Kind, torch_kind
 CALL_IMPL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)  # the frame that calls `forward`
 WRAPPER_KEYS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})  # hold the real module
 PARAMETRIZATION = nn.utils.parametrize.ParametrizationList.__name__  # holds a parameter for its grandparent
+BUFFERS = "_buffers"  # the attribute that holds them
 MODULE_FIELDS = frozenset(vars(nn.Module()))  # the attributes that every module has
 
 # The forward of each of these plain layers is a single call of that function.

@@ -114,6 +114,11 @@ class Context:
         self.latest_freeing_backward = 0
         self.latest_untracked_write = 0
 
+        # How often each has happened
+        self.freezes = 0  # a parameter's `requires_grad` changed
+        self.special_calls = 0  # of those that `hooks/attributes.py` follows, apart from switches of grad mode
+        self.events_besides_forwards = 0
+
         # Each of these spares work until the program first does such a thing.
         self.has_hooks_regions = False
         self.was_any_grad_fetched = False
@@ -122,6 +127,7 @@ class Context:
 
         self.has_open_hand_updates = False  # there have been updates by hand since the latest backward
         self.graph_starts: list[weakref.ref[Op]] = []  # this iteration's first operations that take a leaf
+        self.earlier_graph_starts: list[list[weakref.ref[Op]]] = []  # those of earlier ones, as far as they may live
 
     # Threads
 
@@ -177,6 +183,7 @@ class Context:
 
     def emit(self, event: object) -> None:
         with self.lock:
+            self.events_besides_forwards += type(event) is not events.Forward
             for sink in self.listeners():
                 sink.receive(event)
 

@@ -6,15 +6,21 @@ For a small tensor a call into torch costs more than its numbers do, so small on
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from autograd_probe.capture.internals.tensors import flatten_together
+from autograd_probe.capture.internals.tensors import flatten_together, unnoticed
+from autograd_probe.capture.state.numbers import is_plain_gradient
 
 MOST_WIDENED = 2**18  # numbers that are copied to float64 at a time
 SMALL = 8192  # numbers, up to which copying a tensor costs less than a call of its own
+SMALL_TO_SUM = 4096  # the same for a sum, which is the cheapest of calls
+_is_cpu = operator.attrgetter("is_cpu")
 
 
 def norms(tensors: list[Tensor]) -> list[float]:
@@ -51,10 +57,22 @@ def is_finite(numbers: Tensor) -> bool:
     return math.isfinite(numbers.sum().item()) or bool(numbers.isfinite().all())  # the sum alone may overflow
 
 
-def are_all_finite(tensors: list[Tensor]) -> bool:
-    """A quick answer for a model's gradients, which are often many and small. False says only that it can't tell."""
-    if not all(tensor.is_cpu for tensor in tensors):
+def is_plainly_finite(gradient: Tensor | None) -> bool:
+    """A quick answer for a gradient that the engine is about to pass on. False says only that it can't tell."""
+    if gradient is None:
+        return True
+    if not is_plain_gradient(gradient):
         return False
-    if tensors and max(map(Tensor.numel, tensors)) <= SMALL and not torch.is_autocast_enabled("cpu"):
-        tensors = [flatten_together(tensors)]
-    return math.isfinite(sum(tensor.sum().item() for tensor in tensors))
+    with unnoticed():
+        return math.isfinite(gradient.sum().item())
+
+
+def are_all_finite(tensors: Sequence[Tensor]) -> bool:
+    """A quick answer for a model's gradients, which are often many and small. False says only that it can't tell."""
+    if not all(map(_is_cpu, tensors)):
+        return False
+    counts = list(map(Tensor.numel, tensors))
+    small = [tensor for tensor, count in zip(tensors, counts, strict=True) if count <= SMALL_TO_SUM]
+    if len(small) > 1 and not torch.is_autocast_enabled("cpu"):
+        tensors = [flatten_together(small), *itertools.compress(tensors, map(SMALL_TO_SUM.__lt__, counts))]
+    return math.isfinite(sum(map(Tensor.item, map(Tensor.sum, tensors))))

@@ -11,6 +11,7 @@ from autograd_probe.source.lines import Code, Line, Stack
 
 DEEPEST = 128  # frames
 MOST_STACKS = 50_000
+_DEPTHS = range(DEEPEST)
 
 # The code of the probe's wrapper of `Module.__call__`. The stack above such a frame is already known.
 module_call: list[CodeType | None] = [None]
@@ -26,17 +27,19 @@ def stack_at(frame: FrameType, base: Stack | None) -> Stack:
     if base is not None and above is not None and above.f_code is CALL_IMPL:  # a line of a module's own forward
         short_key = base, id(frame.f_code), frame.f_lasti
         return _by_frames.get(short_key) or _intern(frame, list(short_key))
+    # The frames from that of `Module._call_impl` up to the wrapper add nothing to a module's call.
     boundary = module_call[0]
+    inner_boundary = boundary if base is None else CALL_IMPL
     key: list[Any] = [base]
     above = frame
-    for _ in range(DEEPEST):
-        if above is None:
-            break
+    for _ in _DEPTHS:
         code = above.f_code
-        if code is boundary:
+        if code is boundary or (code is inner_boundary and above is not frame):
             break
         key += id(code), above.f_lasti
         above = above.f_back
+        if above is None:
+            break
     return _by_frames.get(tuple(key)) or _intern(frame, key)
 
 

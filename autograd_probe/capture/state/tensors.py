@@ -34,6 +34,8 @@ class Tensors:
     def __init__(self) -> None:
         self.token = object()  # operations bear it, so that they don't keep the registry alive
         self.generation = 0  # rises with each new leaf or name, after which lists of leaves may be out of date
+        self.parameter_count = 0  # of those that it has ever met
+        self.touched: set[StorageRecord] | None = None  # if asked for: the storages that get a provenance or a write
         self._storages: dict[int, StorageRecord] = {}  # by the storage's id
         self._leaves: dict[int, Leaf] = {}  # by the tensor's id
         self._leaves_by_bit: list[Leaf] = []
@@ -129,6 +131,7 @@ class Tensors:
         leaf = self._leaves[id(tensor)] = Leaf(bit, id(tensor), storage, isinstance(tensor, Parameter))
         self._leaves_by_bit[bit : bit + 1] = [leaf]
         self.generation += 1
+        self.parameter_count += leaf.is_parameter
         if storage is not None:
             earlier = self.detached(tensor)  # as in `x.detach().requires_grad_()`
             if earlier is not None and not leaf.is_parameter:
@@ -230,6 +233,8 @@ class Tensors:
         storage = self.storage(tensor)
         if storage is None:
             return
+        if self.touched is not None:
+            self.touched.add(storage)
         if storage.provenance is None and not provenance.has_own_version:
             storage.provenance = provenance
             return
@@ -241,6 +246,14 @@ class Tensors:
             oldest = aliases.pop(next(iter(aliases)))
             storage.lost_data_alias |= oldest.has_own_version
             storage.lost_cut |= _cut_lines(oldest) != _cut_lines(storage.provenance)
+
+    def replace(self, tensor: Tensor, old: Detached, equal: Detached) -> None:
+        """Put an equal provenance in the place of the one that has just been remembered for the tensor."""
+        storage = self.storage(tensor)
+        if storage is not None and storage.provenance is old:
+            storage.provenance = equal
+        else:
+            self.remember(tensor, equal)
 
     def _adopt(self, top: Node) -> Op:
         """Work out what fed a node that was made unseen, or under an earlier probe, by walking down from it."""

@@ -169,8 +169,11 @@ def _with_slot(facts: Arithmetic, call: RunningOp, target: Tensor) -> Arithmetic
 def _with_factor(facts: Arithmetic, call: RunningOp, first: Tensor) -> Arithmetic:
     """Add what the constant factor or divisor does."""
     is_product = call.kind.stem in ("mul", "multiply")
-    times_zero = is_product and any(map(_is_zero, call.args))
-    times_negative = any(type(factor) in (int, float) and factor < 0 for factor in call.args)
+    times_zero = times_negative = False
+    for factor in call.args:
+        if type(factor) is not Tensor or not factor.requires_grad:
+            times_zero |= is_product and _is_zero(factor)
+            times_negative |= type(factor) in (int, float) and factor < 0
     is_reciprocal = not is_product and not first.requires_grad
     if times_zero or times_negative or is_reciprocal:
         return facts._replace(times_zero=times_zero, times_negative=times_negative, is_reciprocal=is_reciprocal)
@@ -178,7 +181,7 @@ def _with_factor(facts: Arithmetic, call: RunningOp, first: Tensor) -> Arithmeti
 
 
 def _is_zero(factor: object) -> bool:
-    if type(factor) is Tensor and factor.is_cpu and factor.dim() == 0 and not factor.requires_grad:
+    if type(factor) is Tensor and factor.dim() == 0 and factor.is_cpu:
         with unnoticed():
             value = contiguous_copy(factor)
             return value is not None and value.item() == 0

@@ -16,6 +16,7 @@ from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.state.tensors import MOST_ALIASES
 from autograd_probe.capture.tracking.cuts import Cuts
 from autograd_probe.capture.tracking.gradients import Gradients
+from autograd_probe.capture.tracking.repeats import Repeats
 from autograd_probe.capture.tracking.writes import Writes
 from autograd_probe.events import Standing
 
@@ -26,6 +27,7 @@ class Inputs(Part):
     writes: Writes
     gradients: Gradients
     cuts: Cuts
+    repeats: Repeats
 
     def note(self, call: RunningOp, kwargs: dict[str, Any] | None = None) -> RunningOp:
         """Fill in the call's inputs, their versions and their provenance."""
@@ -35,21 +37,19 @@ class Inputs(Part):
         if kwargs:
             arguments = (*arguments, *kwargs.values())
             may_write = may_write or kwargs.get("inplace") or "out" in kwargs
-        if kind.is_factory:
-            inputs = call.inputs = tensors_nested(arguments)
-        else:
-            inputs = call.inputs = tensors_in(arguments)
+        inputs = call.inputs = tensors_nested(arguments) if kind.is_factory else tensors_in(arguments)
         call.versions = versions_of(inputs) if may_write else None
         sources = call.sources = []
-        tensors = self.tensors
-        if kind.reads_only_first:
-            inputs = inputs[:1]
         for tensor in inputs:
-            source = tensors.provenance(tensor)
-            if source is None or not source.has_history:
-                source = self._without_history(call, tensor, source)
-            if source is not None:
+            source = self.tensors.provenance(tensor)
+            if source is not None and source.has_history:
                 sources.append(source)
+            else:
+                source = self._without_history(call, tensor, source)
+                if source is not None:
+                    sources.append(source)
+            if kind.reads_only_first:
+                break
         call.first_node = next_sequence_number()
         return call
 

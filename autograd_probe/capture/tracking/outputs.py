@@ -8,6 +8,7 @@ from autograd_probe.capture.internals.nodes import grad_fn_of, lacks_derivative,
 from autograd_probe.capture.internals.tensors import base_of
 from autograd_probe.capture.state.op import OP
 from autograd_probe.capture.state.part import Part
+from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.tracking.arithmetic import ArithmeticNotes
 from autograd_probe.capture.tracking.cuts import Cuts
@@ -22,6 +23,22 @@ class Outputs(Part):
     arithmetic: ArithmeticNotes
     cuts: Cuts
     values: FiniteValues
+
+    def note_usual(self, call: RunningOp, result: Tensor) -> bool:
+        """Do as `note` for the one result of a call that writes nothing, if that has a new node. Return whether so."""
+        end_node = next_sequence_number()
+        if end_node == call.first_node or self.context.is_deep:
+            return False
+        node = grad_fn_of(result)
+        if node is None or OP in node.metadata:
+            return False
+        op = node.metadata[OP] = self.records.new(call, result, end_node, next_serial())
+        self.records.secure(op, result, node)
+        if self.thread.region:
+            self.saves.note(op, call, [result], [])
+        if call.kind.is_arithmetic:
+            self.arithmetic.note(op, call)
+        return True
 
     def note(self, call: RunningOp, results: list[Tensor], written: list[Tensor], serial: int) -> bool:
         """Put an Op on each new node, and note the provenance of the rest. Return whether there was any such rest."""

@@ -25,9 +25,7 @@ from autograd_probe.capture.naming.saved_tensors import describe_saved
 from autograd_probe.capture.state import sites
 from autograd_probe.capture.state.arguments import (
     dtype_name,
-    extent_of,
-    layout_of,
-    shape_of,
+    placement_of,
     tensors_in,
     tensors_within,
 )
@@ -51,14 +49,18 @@ class SavedTensors(Part):
         # By the id of the hooks, while they are in force: their region, and the attributes of the chained hook
         self._regions: dict[int, tuple[HooksRegion, dict[str, Any]]] = {}
 
-    def _as_it_is(self, tensor: Tensor, *, with_contents: bool = False) -> SavedTensor | None:
+    def _as_it_is(
+        self, tensor: Tensor, *, with_contents: bool = False, region: HooksRegion | None = None
+    ) -> SavedTensor | None:
+        """`region` is given for a tensor that a checkpoint saves."""
         storage = self.tensors.storage(tensor)
         if storage is None:
             return None
         contents = fingerprint(storage, tensor) if with_contents else None
-        version = safe_version_of(tensor)
+        shape, extent, layout = placement_of(tensor)
+        is_recomputed = region is not None and not storage.leaves and not self._is_older(tensor, region)
         return SavedTensor(
-            storage, version, shape_of(tensor), extent_of(tensor), address_of(tensor), contents, layout_of(tensor)
+            storage, safe_version_of(tensor), shape, extent, address_of(tensor), contents, layout, is_recomputed
         )
 
     # Someone else's hooks
@@ -100,14 +102,12 @@ class SavedTensors(Part):
 
     @guarded
     def _note_save(self, region: HooksRegion, tensor: Tensor, packed: object) -> None:
-        saved = self._as_it_is(tensor)
+        saved = self._as_it_is(tensor, region=region if region.kind == "checkpoint" else None)
         if saved is None or not self.context.is_recording:
             return
         if region.kind == "hooks":
             if all(self.tensors.known_storage(held) is not saved.storage for _, held in tensors_within(packed)):
                 return  # they keep a copy, which no write can change
-        elif region.kind == "checkpoint":
-            saved = saved._replace(is_recomputed=not saved.storage.leaves and not self._is_older(tensor, region))
         self.thread.unclaimed_saves.append((saved, dtype_name(tensor)))
 
     def _is_older(self, tensor: Tensor, region: HooksRegion) -> bool:
@@ -162,17 +162,23 @@ class SavedTensors(Part):
     def _claim(self, region: HooksRegion, call: RunningOp, serial: int) -> tuple[SavedTensor, ...]:
         """Give this call what was saved since the latest. Return those tensors that backward will use as they are."""
         saves = self.thread.unclaimed_saves
+        if not saves:
+            return ()
         self.thread.unclaimed_saves = []
-        if region.kind != "hooks":
-            operation = events.Operation(call.stack, call.kind.name, self.thread.module_name, serial)
-            region.saves += [(operation, saved, dtype) for saved, dtype in saves]
-        return tuple(saved for saved, _ in saves if not saved.is_recomputed)
+        operation = events.Operation(call.stack, call.kind.name, self.thread.module_name, serial)
+        kept: tuple[SavedTensor, ...] = ()
+        for saved, dtype in saves:
+            if region.kind != "hooks":
+                region.saves.append((operation, saved, dtype))
+            if not saved.is_recomputed:
+                kept += (saved,)
+        return kept
 
 
 def _note_writes_in_recomputation(region: HooksRegion, backward: RunningBackward, readout: Readout) -> None:
     """A recomputation's tensors are gone once it has been used, so this can't wait for a check after the backward."""
     for operation, saved, _ in region.saves:
-        if operation.name in UPDATING_STATISTICS:
+        if not saved.storage.writes or operation.name in UPDATING_STATISTICS:
             continue
         write = later_write(saved, operation.serial)
         if write is not None:

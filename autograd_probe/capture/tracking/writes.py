@@ -94,6 +94,8 @@ class Writes(Part):
         return write
 
     def log(self, storage: StorageRecord, write: Write) -> None:
+        if self.tensors.touched is not None:
+            self.tensors.touched.add(storage)
         if not write.tracked:
             self.context.latest_untracked_write = write.serial
         if storage.writes is None:

@@ -17,6 +17,7 @@ from autograd_probe.capture.hooks.cuda_graphs import CudaGraphs
 from autograd_probe.capture.hooks.functions import CustomFunctions
 from autograd_probe.capture.hooks.grad_mode import GradMode
 from autograd_probe.capture.hooks.modules import Modules
+from autograd_probe.capture.hooks.no_grad_calls import NoGradCalls
 from autograd_probe.capture.hooks.refusals import Refusals
 from autograd_probe.capture.hooks.steps import Steps
 from autograd_probe.capture.internals.compilers import compile_context, hide_from_compiler
@@ -32,6 +33,7 @@ class Hooks(NamedTuple):
     context: Context
     engine: Engine
     modules: Modules
+    no_grad_calls: NoGradCalls
     functions: CustomFunctions
     steps: Steps
     clearing: Clearing

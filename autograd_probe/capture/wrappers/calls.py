@@ -6,7 +6,7 @@ import contextlib
 import threading
 from typing import Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from autograd_probe.capture.internals.nodes import own_apply
@@ -57,15 +57,23 @@ def call_module(original: Function) -> Function:
         if is_compiling():
             return original(module, *args, **kwargs)
         hooks = active[0]  # on the hot path, `hooks_if_recording` would be felt
-        entered = None
+        entered = repeated = None
         try:
             if hooks is None or not hooks.context.is_recording or hooks.context.thread.is_paused:
                 return original(module, *args, **kwargs)
             entered = hooks.modules.enter(module, calling_frame(), args, kwargs)
+            if not is_grad_enabled():
+                repeated = hooks.no_grad_calls.find(module, args, kwargs)
+            if repeated:
+                hooks.no_grad_calls.begin(repeated, module)
             result = original(module, *args, **kwargs)
+            if repeated:
+                hooks.no_grad_calls.end(repeated, result, has_failed=False)
             hooks.modules.leave(entered, result, None)
             return result
         except BaseException as error:
+            if hooks and repeated:
+                hooks.no_grad_calls.end(repeated, None, has_failed=True)
             if hooks and entered:
                 hooks.modules.leave(entered, None, error)
             hide_own_frames(error)
