@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from autograd_probe import files
 from autograd_probe.interrupts import let_interrupt_pass
+from autograd_probe.render.columns import choose_columns
 from autograd_probe.render.text import finding_text, flow_text, run_text, wants_colour
 from autograd_probe.report_data import Finding, Report
 from autograd_probe.sharing import working_directory
@@ -100,6 +101,8 @@ class Output:
         self.folder = ""  # the project's: the working directory at the first entry
         self.is_one_of_many = False  # other processes of the job have the same patterns, and may have no rank
         self.is_muted = False  # nothing is logged or saved until the process trains
+        self.loss: str | None = None  # with `depth`, what the views show, as in `Report.save`
+        self.depth: int | None = None
         self.saved_at = time.monotonic()
         self._has_checked = False
         self._retry_gap = 0  # in optimizer steps; 0 while no save has failed
@@ -135,10 +138,11 @@ class Output:
         # Even with log=None, whoever asked for a file must learn that it is not there.
         log = STANDARD_ERROR if self.log is None else self.log
         has_failed = False
+        loss = self._loss_in(report)
         for path in self.paths():
             failure = ("not saved", os.path.join(self.folder, path))
             try:
-                files.save(report, self._located(path), project=self.folder)
+                files.save(report, self._located(path), project=self.folder, loss=loss, depth=self.depth)
             except Exception as error:
                 let_interrupt_pass(error)
                 has_failed = True
@@ -165,13 +169,29 @@ class Output:
             self._say(self.log, finding_text(finding, colour=self._has_colour()), level)
 
     def table(self, report: Report) -> None:
-        text = flow_text(report, colour=self._has_colour())
+        text = flow_text(report, colour=self._has_colour(), loss=self._loss_in(report), depth=self.depth)
         if text and self.log is not None and self.is_new(text):
             self._say(self.log, text, logging.INFO)
 
     def end_of_run(self, report: Report) -> None:
         if self.log is not None:
-            self._say(self.log, run_text(report, colour=self._has_colour()), logging.INFO)
+            text = run_text(report, colour=self._has_colour(), loss=self._loss_in(report), depth=self.depth)
+            self._say(self.log, text, logging.INFO)
+
+    def why_loss_is_missing(self, report: Report) -> str:
+        """Return why `loss` can't be shown alone, or nothing if it can."""
+        try:
+            if self.loss is not None:
+                choose_columns(report, self.loss)
+        except ValueError as error:
+            return str(error)
+        return ""
+
+    def _loss_in(self, report: Report) -> str | None:
+        """A loss may come late in a run, or never. Until it does, the views show all the others."""
+        if self.why_loss_is_missing(report):
+            return None
+        return self.loss
 
     def note(self, text: str) -> None:
         if self.log is not None:

@@ -89,11 +89,17 @@ class _Tables:
         return rows
 
     def parameters(self) -> list[report_data.Parameter]:
+        states: dict[events.Parameter, set[str]] = collections.defaultdict(set)
+        for outcome, parameters in self._outcomes:
+            for parameter in parameters:
+                states[parameter].add(outcome.state)
         rows = {}
         for parameter in self._positions:
             owners = [self._name_of(owner) for owner in parameter.owners if not owner.is_inner]
             module = _name(parameter.module)
-            rows[parameter.name] = report_data.Parameter(parameter.name, module, list(parameter.shape), owners)
+            row = report_data.Parameter(parameter.name, module, list(parameter.shape), owners)
+            row.trainable = _is_trainable(parameter, states[parameter])
+            rows[parameter.name] = row
         return list(rows.values())
 
     def losses(self) -> list[report_data.Loss]:
@@ -285,6 +291,19 @@ class _Tables:
 
 def _name(subject: events.Module | events.Parameter | None) -> str:
     return subject.name if subject else ""
+
+
+def _is_trainable(parameter: events.Parameter, states: set[str]) -> bool | None:
+    """What a backward found counts first, since the parameter may have been frozen or thawed out of sight."""
+    if states & {*REACHING_STATES, "excluded"}:
+        return True
+    if states & {"through", "frozen"}:
+        return False
+    if parameter.unfrozen:
+        return True
+    if parameter.frozen:
+        return False
+    return parameter.required_grad
 
 
 def _module_trees(parameters: list[events.Parameter], seen_roots: Iterable[events.Module]) -> list[events.Module]:

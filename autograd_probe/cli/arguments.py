@@ -13,7 +13,7 @@ PROGRAM = "autograd-probe"
 REFUSED = 2  # the exit status for bad input, as in argparse and python itself
 
 # torchrun reads these flags too, and stops at any that abbreviates two of its own: that rules out `--log`.
-_TAKING_A_VALUE = ("-o", "--output", "--log-file", "--expect", "--ignore", "--steps", "--pick", "--timeout")
+_TAKING_A_VALUE = frozenset("-o --output --log-file --expect --ignore --steps --loss --depth --pick --timeout".split())
 TIMEOUT = 300  # seconds
 
 
@@ -107,6 +107,7 @@ def _describe_watching(parser: argparse.ArgumentParser) -> None:
 
 def _describe_run(parser: argparse.ArgumentParser) -> None:
     _add_output(parser, "save the report; {rank} and {pid} are filled in")
+    _add_view(parser)
     _describe_watching(parser)
     add = parser.add_argument
     add("--steps", type=_steps, metavar="N|START:STOP|auto", help="record only some iterations")
@@ -136,9 +137,13 @@ def _describe_show(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="a report that was saved as .json")
     _add_output(parser, "convert instead of printing; with {rank}, one file for each report")
-    add("--loss", metavar="NAME", help="show one loss, term or family alone")
-    add("--depth", type=int, metavar="N", help="unfold modules down to this level")
+    _add_view(parser)
     add("--strict", action="store_true", help="exit with status 1 if a report holds an error or a warning")
+
+
+def _add_view(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--loss", metavar="NAME", help="show one loss, term or family alone")
+    parser.add_argument("--depth", type=int, metavar="N", help="unfold modules down to this level")
 
 
 def _add_output(parser: argparse.ArgumentParser, purpose: str) -> None:

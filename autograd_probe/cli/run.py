@@ -15,6 +15,7 @@ from autograd_probe.cli.next_command import opening_command
 from autograd_probe.cli.target import Target, hide_runner_from_traceback
 from autograd_probe.context import probe
 from autograd_probe.output import STANDARD_ERROR, Log, Output, launched_rank
+from autograd_probe.render.table import check_depth
 from autograd_probe.report import Report
 from autograd_probe.words import counted
 
@@ -51,6 +52,8 @@ class Job:
     def __init__(self, options: argparse.Namespace) -> None:
         self._folder, self._process = os.getcwd(), os.getpid()
         self._given, self._is_strict, self._is_quiet = options.output, options.strict, options.quiet
+        self._loss, self._depth = options.loss, options.depth
+        check_depth(options.depth)
         self._watch = ImportWatch("torch", self._open)
         self._probe: probe | None = None
         self._report = Report()
@@ -83,6 +86,7 @@ class Job:
             self._why_empty = unrecorded.Explanation(self._options["steps"])
             self._output = opened._recording.output
             self._output.folder = self._folder  # the program may have left it before it imported torch
+            self._output.loss, self._output.depth = self._loss, self._depth
             self._probe = opened.__enter__()
 
     def stop(self, error: BaseException | None) -> None:
@@ -113,6 +117,9 @@ class Job:
         # Even under --quiet, a strict run must not pass in silence when nothing was checked.
         if unrecorded.is_empty(self._report) and (self._is_strict or not self._is_quiet):
             self._say(unrecorded.sentence(self._reasons))
+        missing = self._output.why_loss_is_missing(self._report)
+        if missing and self._report.losses:
+            self._say(f"--loss had no effect: {missing}")
         if self._is_quiet:
             return
         saved = [pair for pair in zip(self._given, self._output.paths(), strict=True) if pair[1] in self._output.saved]

@@ -41,6 +41,7 @@ class Parameter:
     name: str
     module: Module | None = None
     shape: tuple[int, ...] = ()
+    required_grad: bool | None = None  # when it got its name
     is_input: bool = False  # neither an nn.Parameter nor updated, so far
     anonymous: bool = False  # the user's code has no name for it
     is_beyond_search: bool = False
@@ -185,6 +186,7 @@ class Flow:
     criteria: Sequence[Stack] = ()  # the operations in it that may be losses, as in `Criterion`
     moot_cuts: list[Cut] = field(default_factory=list)  # where parameters that it doesn't reach were last of use to it
     models: Sequence[Module] = ()  # the outermost modules that it runs through, in that order
+    given_zeros: Sequence[Parameter] = ()  # no term reaches them, yet a compiled backward fills their `.grad`
     limits: list[str] = field(default_factory=list)
     if_interrupted: Sequence[Share] = ()  # what only nested backwards can tell, and stays unknown if those don't run
 

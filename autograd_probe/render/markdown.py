@@ -1,13 +1,15 @@
 """Writes the report as GitHub's Markdown, for a bug report or a pull request."""
 
+import math
 import re
 
 from autograd_probe.render.cells import Cell
 from autograd_probe.render.columns import formulas, losses_of
-from autograd_probe.render.locations import brief_location, location
+from autograd_probe.render.elements import element_counts
+from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, number, row_norms, unmeasured
-from autograd_probe.render.memory import other_lines, saved_for_backward, saving_lines
-from autograd_probe.render.strings import clean, split_code
+from autograd_probe.render.memory import other_lines, saved_for_backward, saved_in_rows, saving_lines
+from autograd_probe.render.strings import clean, shorten, split_code
 from autograd_probe.render.summary import finding_tag, other_limits, table_limits, verdict, versions, what_was_checked
 from autograd_probe.render.table import Table, flow_table, shown_rows
 from autograd_probe.render.terminal.finding import site_lines
@@ -19,6 +21,7 @@ from autograd_probe.words import byte_size, counted
 
 _MOST_COSINES = 12
 _MOST_LINES = 12
+_LONGEST_SOURCE = 60
 # An underscore inside a word means nothing to Markdown, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
 
@@ -27,10 +30,10 @@ def report_markdown(report: Report, *, loss: str | None = None, depth: int | Non
     table = flow_table(report, loss, depth)
     blocks = [block for finding in report.findings for block in _finding(finding)]
     if report.losses:
-        blocks += ["### Which loss trains what", _formulas(report, loss), *_fates(table, depth)]
+        blocks += ["### Which loss trains what", _formulas(report, loss), *_fates(report, table, depth)]
         for lead, sentence in table_limits(report, losses_of(table.columns)):
             blocks.append(f"**{lead.capitalize()}:** {_prose(sentence)}")
-        blocks += [*map(_prose, unmeasured(table)), *_measures(report, table), *_trends(report, table, depth)]
+        blocks += [*map(_prose, unmeasured(table)), *_measures(report, table, depth), *_trends(report, table, depth)]
     blocks += _saving_lines(report)
     timeline = timeline_blocks(report.timeline, painter(False))
     if timeline:
@@ -66,7 +69,7 @@ def _formulas(report: Report, loss: str | None) -> str:
     return "\n".join(items)
 
 
-def _fates(table: Table, depth: int | None) -> list[str]:
+def _fates(report: Report, table: Table, depth: int | None) -> list[str]:
     rows = shown_rows(table, depth)
     lines = []
     for row in rows:
@@ -75,10 +78,14 @@ def _fates(table: Table, depth: int | None) -> list[str]:
         cells = [_cell(cell, optimizers, norm) for cell, norm in zip(row.routing.cells, norms, strict=True)]
         lines.append([_name(row.name), *cells, ", ".join(map(_name, optimizers)) or "-"])
     headings = ["module", *(_name(column.name) for column in table.columns), "stepped by"]
+    sizes = saved_in_rows(report, rows)
+    if sizes:
+        headings.append("saved")
+        lines = [[*line, size] for line, size in zip(lines, sizes, strict=True)]
     blocks = [_grid(headings, lines)]
     if len(rows) < len(table.rows):
         blocks.append(f"And {counted(len(table.rows) - len(rows), 'more row')}; the HTML page shows them all.")
-    return blocks
+    return blocks + [f"{_prose(sentence)}." for sentence in element_counts(table.tree)]
 
 
 def _cell(cell: Cell, optimizers: tuple[str, ...], norm: float | None) -> str:
@@ -88,11 +95,14 @@ def _cell(cell: Cell, optimizers: tuple[str, ...], norm: float | None) -> str:
     if cell.state == "applied":
         text = f"**{text}**"
     if norm is not None:
-        text += f", norm {number(norm)}"
+        written = number(norm)
+        if not math.isfinite(norm):
+            written = f"**{written}**"
+        text += f", norm {written}"
     return text
 
 
-def _measures(report: Report, table: Table) -> list[str]:
+def _measures(report: Report, table: Table, depth: int | None) -> list[str]:
     pairs = [
         [f"{_name(cosine.first)} and {_name(cosine.second)}", f"{cosine.value:+.2f}", _name(cosine.row)]
         for cosine in cosines(report, table)
@@ -100,7 +110,7 @@ def _measures(report: Report, table: Table) -> list[str]:
     blocks = [_grid(["between", "cosine", "on"], pairs[:_MOST_COSINES])]
     if len(pairs) > _MOST_COSINES:
         blocks.append(f"And {len(pairs) - _MOST_COSINES:,} more, none lower.")
-    saved = [[_name(name), size, count] for name, size, count in saved_for_backward(report)]
+    saved = [[_name(name), size, count] for name, size, count in saved_for_backward(report, depth)]
     return [*blocks, _grid(["saved for backward", "size", "in"], saved)]
 
 
@@ -117,9 +127,10 @@ def _saving_lines(report: Report) -> list[str]:
     found = saving_lines(report)
     rows = []
     for line in found[:_MOST_LINES]:
-        place = _name(brief_location(line.site)) if line.site else "unseen lines"
-        rows.append([place, byte_size(line.bytes), _name(line.layers or "-"), _prose(line.fate)])
-    blocks = [_grid(["saved at", "size", "in", "then"], rows)]
+        place = _name(location(line.site)) if line.site else line.place()
+        source = _name(shorten(clean(line.source), _LONGEST_SOURCE) or "-")
+        rows.append([place, source, byte_size(line.bytes), _name(line.layers or "-"), _prose(line.fate)])
+    blocks = [_grid(["saved at", "source", "size", "in", "then"], rows)]
     if found[_MOST_LINES:]:
         blocks.append(other_lines(found[_MOST_LINES:]))
     return blocks

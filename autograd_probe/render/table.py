@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from autograd_probe.render.cells import Routing, routings
 from autograd_probe.render.columns import Column, choose_columns
+from autograd_probe.render.elements import elements, is_frozen, trainable_and_frozen
+from autograd_probe.render.endings import by_ending
 from autograd_probe.render.patterns import Patterns, template
 from autograd_probe.render.tree import Branch, module_tree, walk
 from autograd_probe.report_data import Report
 
 MOST_ROWS = 30
+_SCATTERED = 4  # frozen parts in this many rows and modules are the base of a model with adapters
 
 
 @dataclass(eq=False)
@@ -36,6 +39,8 @@ def flow_table(report: Report, loss: str | None = None, depth: int | None = None
     columns = choose_columns(report, loss)
     tree = module_tree(report, routings(report, columns))
     rows = _rows(tree, depth or 0)
+    if depth is None:
+        rows = _with_frozen_bases(rows, tree)
     if depth is None and len(rows) > MOST_ROWS:
         rows = _merge_alike(rows)
     return Table(columns, rows, tree)
@@ -101,16 +106,77 @@ def _rows(tree: list[Branch], depth: int) -> list[Row]:
     return sorted(rows, key=lambda row: position[row.branches[0]])
 
 
-def _merge_alike(rows: list[Row]) -> list[Row]:
-    """Join rows of one routing though their names don't match, the commonest first, until the table is short."""
+def _with_frozen_bases(rows: list[Row], tree: list[Branch]) -> list[Row]:
+    """Shorten the rows of each model whose frozen and trainable parts alternate, as they do with adapters."""
+    model_of = {branch: model for model in tree for branch in walk([model])}
+    parent_of = {child: branch for branch in walk(tree) for child in branch.children}
+    by_model = defaultdict(list)
+    for row in rows:
+        models = {model_of[branch] for branch in row.branches}
+        if len(models) == 1:
+            by_model[models.pop()].append(row)
+    replaced: dict[Row, list[Row]] = {}  # a model's new rows take the place of its first
+    for model, own in by_model.items():
+        if len(own) <= _SCATTERED:
+            continue
+        frozen = [row for row in own if all(map(is_frozen, row.branches))]
+        others = [row for row in own if row not in frozen]
+        parents = {parent_of[branch] for row in frozen for branch in row.branches}
+        if others and min(len(frozen), len(parents)) >= _SCATTERED:
+            replaced |= {row: [] for row in own}
+            replaced[own[0]] = [*_adapter_rows(others, model), *_base_rows(frozen, model)]
+    return [new for row in rows for new in replaced.get(row, [row])]
+
+
+def _adapter_rows(rows: list[Row], model: Branch) -> list[Row]:
+    all_names = [branch.name for branch in walk([model])]
+    joined = []
+    for alike in _by_routing(rows):
+        by_name = {row.name: row for row in alike}
+        names_of = {row.name: [branch.name for branch in row.branches] for row in alike}
+        for name, members in by_ending(names_of, all_names):
+            joined.append(_joined(name, [by_name[member] for member in members]))
+    # Two groups that fare differently may get one pattern, and the history knows a row by its name.
+    uses = Counter(row.name for row in joined)
+    for row in joined:
+        if uses[row.name] > 1:
+            row.name = f"{row.branches[0].name} and {len(row.branches) - 1:,} more"
+    return joined
+
+
+def _base_rows(rows: list[Row], model: Branch) -> list[Row]:
+    """Give the frozen parts a row for each routing. The largest is named after the model, and comes last."""
+    *small, largest = sorted(_by_routing(rows), key=lambda alike: sum(elements(row.branches) for row in alike))
+    trainable, frozen = trainable_and_frozen(model)
+    words = "frozen base" if frozen > trainable else "frozen parts"
+    if small:
+        words = f"rest of the {words}"
+    return [*(_joined(_and_more(alike), alike) for alike in small), _joined(f"{model.name} ({words})", largest)]
+
+
+def _by_routing(rows: list[Row]) -> list[list[Row]]:
     alike: dict[Routing, list[Row]] = defaultdict(list)
     for row in rows:
         alike[row.routing].append(row)
+    return list(alike.values())
+
+
+def _joined(name: str, rows: list[Row]) -> Row:
+    return Row(name, [branch for row in rows for branch in row.branches], rows[0].routing)
+
+
+def _and_more(rows: list[Row]) -> str:
+    if len(rows) == 1:
+        return rows[0].name
+    return f"{rows[0].name} and {len(rows) - 1:,} more"
+
+
+def _merge_alike(rows: list[Row]) -> list[Row]:
+    """Join rows of one routing though their names don't match, the commonest first, until the table is short."""
     table = {row: row for row in rows}  # a joined row takes the place of its first member
-    for first, *others in sorted(alike.values(), key=len, reverse=True):
-        if len(table) > MOST_ROWS and others:
-            branches = [branch for row in (first, *others) for branch in row.branches]
-            table[first] = Row(f"{first.name} and {len(others):,} more", branches, first.routing)
-            for row in others:
+    for alike in sorted(_by_routing(rows), key=len, reverse=True):
+        if len(table) > MOST_ROWS:
+            table[alike[0]] = _joined(_and_more(alike), alike)
+            for row in alike[1:]:
                 del table[row]
     return list(table.values())

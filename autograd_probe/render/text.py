@@ -33,9 +33,9 @@ def report_text(report: Report, *, colour: bool = False, loss: str | None = None
     )
 
 
-def run_text(report: Report, *, colour: bool = False) -> str:
+def run_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
     """Write what a log still lacks when a run ends: the trends and the verdict."""
-    return _joined([*trend_blocks(report, None, None, painter(colour)), _closing_lines(report)])
+    return _joined([*trend_blocks(report, loss, depth, painter(colour)), _closing_lines(report)])
 
 
 def _closing_lines(report: Report) -> list[str]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from autograd_probe.render.cells import Routing
 from autograd_probe.report_data import Parameter, Report
 
+OWN_PARAMETERS = "own parameters"  # the type of a branch that has a module's name, but not its submodules
+
 
 @dataclass(eq=False)
 class Branch:

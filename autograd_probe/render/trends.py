@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from autograd_probe.render.columns import losses_of
-from autograd_probe.render.measures import number
+from autograd_probe.render.measures import joint_norm, number
 from autograd_probe.render.table import Row, Table
 from autograd_probe.report_data import Report, Series
 
@@ -44,11 +44,23 @@ def row_trends(report: Report, rows: list[Row]) -> list[tuple[Trend, str]]:
     """Return each row's gradient norm, with the latest ratio of its update to its weights."""
     trends = []
     for row in rows:
-        trend = _trend(row.name, report.history.gradients.get(row.name, []), is_logarithmic=True)
+        trend = _trend(row.name, row_gradients(report, row), is_logarithmic=True)
         ratios = [ratio for ratio in as_floats(report.history.updates.get(row.name, [])) if ratio is not None]
         if trend is not None:
             trends.append((trend, number(ratios[-1], digits=2) if ratios else "-"))
     return trends
+
+
+def row_gradients(report: Report, row: Row) -> Series:
+    """Return the row's gradient norms. The history has only the default table's rows, so others are added up."""
+    recorded = report.history.gradients
+    if row.name in recorded or any(branch.name not in recorded for branch in row.branches):
+        return recorded.get(row.name, [])
+    series: Series = []
+    for values in zip(*(as_floats(recorded[branch.name]) for branch in row.branches), strict=True):
+        read = [value for value in values if value is not None]
+        series.append(joint_norm(read) if len(read) == len(values) else None)
+    return series
 
 
 def _trend(name: str, series: Series, is_logarithmic: bool) -> Trend | None:

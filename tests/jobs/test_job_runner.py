@@ -261,3 +261,38 @@ def test_a_mistake_is_refused_in_one_line_before_anything_runs(tmp_path, words, 
     assert (done.returncode, done.stdout) == (2, "")
     assert len(done.stderr.splitlines()) == 1 and cause in done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["pkg", "train.py"]
+
+
+TWO_TERMS = """\
+import torch
+
+model = torch.nn.ModuleDict({"body": torch.nn.Linear(3, 3), "head": torch.nn.Linear(3, 1)})
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(12):
+    loss = fit = model.head(model.body(torch.ones(3))).square().mean()
+    if step > 4:
+        late = model.body(torch.ones(3)).square().mean()
+        loss = fit + late
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+
+
+def test_loss_and_depth_shape_the_log_and_the_files_as_show_does(tmp_path):
+    write(tmp_path / "train.py", TWO_TERMS)
+    view = ("--loss", "late", "--depth", "3")
+    done = run(*PROBE, "run", *view, "-o", "out.json", "-o", "out.txt", "train.py", folder=tmp_path)
+    assert (tmp_path / "out.txt").read_text() == run(*PROBE, "show", *view, "out.json", folder=tmp_path).stdout
+    assert "fit" in [loss.name for loss in load(tmp_path / "out.json").losses]
+    assert ["model.head.bias", "-", "optimizer"] in map(str.split, done.stderr.splitlines())
+    assert done.returncode == 0 and "not saved" not in done.stderr
+
+
+def test_a_loss_that_never_comes_costs_no_report_and_a_bad_depth_no_run(tmp_path):
+    write(tmp_path / "train.py", TWO_TERMS)
+    done = run(*PROBE, "run", "-q", "--loss", "lost", "-o", "out.txt", "train.py", folder=tmp_path)
+    assert done.stderr.startswith("autograd-probe: --loss had no effect: no loss is named 'lost'; the losses are: ")
+    assert done.returncode == 0 and "late" in (tmp_path / "out.txt").read_text()
+    refused = run(*PROBE, "run", "--depth", "0", "train.py", folder=tmp_path)
+    assert refused.returncode == 2 and "depth is 0" in refused.stderr

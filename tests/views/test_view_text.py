@@ -44,7 +44,7 @@ def test_an_odd_layer_among_96_gets_its_own_row():
 
 def test_adapters_in_every_layer_fold_into_patterns():
     rows = [row.name for row in flow_table(deep_model(trained="qkv")).rows]
-    assert rows[1:-1] == ["model.layers.*.attn.qkv", "model.layers.*.attn.out", "model.layers.*.mlp"]
+    assert rows == ["model.layers.*.attn.qkv", "model (frozen base)"]
 
 
 def test_scattered_layers_are_counted_and_not_listed():

@@ -39,6 +39,7 @@ class ParameterRecords(Part):
             record.attached = leaf.attached
             record.frozen = leaf.first_frozen
             record.unfrozen = leaf.unfrozen
+            record.required_grad = tensor.requires_grad
         record.shape = shape_of(tensor)
         leaf.record = record
         self.tensors.generation += 1

@@ -133,12 +133,23 @@ class LinkFinder:
         above = [0] * len(graph.nodes)
         for number in itertools.chain.from_iterable(plan.seeds):
             above[number] = LOSS
+        passing: dict[Key, int] = collections.defaultdict(int)  # the terms that go through each set of layers
+        for number, layers in enumerate(self._layers_at):
+            if layers:
+                passing[Key(layers)] |= plan.masks[number]
+        by_layer: dict[int, int] = collections.defaultdict(int)
+        for key, terms in passing.items():
+            for layer in indices(key):
+                by_layer[layer] |= terms
         entering = []
         for number in graph.order:
             layers = self._layers_at[number] or above[number]
             for child in graph.children[number]:
                 above[child] = joined(above[child], layers)
             op, terms = graph.ops[number], plan.masks[number]
-            if op is not None and terms:
-                entering += [(layers, terms, cut) for cut in op.entering_cuts]
+            if op is None or not op.entering_cuts:
+                continue
+            for layer in indices(layers):  # where several heads share a cut value, each has only its own terms
+                own = terms & by_layer.get(layer, terms)
+                entering += [(1 << layer, own, cut) for cut in op.entering_cuts if own]
         return entering

@@ -1,10 +1,10 @@
 """Writes the inside of a box of modules: its name, and what became of each loss's gradient there."""
 
 import os
-import re
 from collections import defaultdict
 
 from autograd_probe.render.cells import MARKS, Routing
+from autograd_probe.render.endings import before_last_word, by_ending
 from autograd_probe.render.palette import ALARM, FAINT, INK, SHADE
 from autograd_probe.render.patterns import Patterns, template
 from autograd_probe.render.picture.diagram import Diagram
@@ -19,7 +19,7 @@ from autograd_probe.words import counted
 _CELLS = 4  # badge, loss, mark, state
 _MOST_SECTIONS = 3
 _MOST_LINES = 6
-_WORD = re.compile(r"[^\W\d]")
+_MOST_NAMES = 4
 
 
 def look(part: Part, diagram: Diagram) -> str:
@@ -40,12 +40,14 @@ def look(part: Part, diagram: Diagram) -> str:
 
 def card(part: Part, diagram: Diagram, unlinked: set[str]) -> str:
     """Write a box's label. `unlinked` are the optimizers that have no node, and are named in the box instead."""
-    path, title = _title(_covered([branch.name for branch in part.branches], diagram.patterns))
+    path, title = _title(list(_covered([branch.name for branch in part.branches], diagram.patterns)))
     rows = []
     if path:
         rows.append(_whole_row(text(path, colour=FAINT, size=9, columns=48)))
     rows.append(_whole_row(text(title, size=13, bold=True, columns=30)))
     rows.append(_whole_row(text(_kinds(part), colour=FAINT, size=9, columns=48)))
+    if part in diagram.saved:
+        rows.append(_whole_row(text(diagram.saved[part], size=9, columns=56)))
     if part in diagram.freed:
         rows.append(_whole_row(text("its graph was already freed", colour=ALARM, bold=True)))
     sections = _sections(part)
@@ -77,12 +79,12 @@ def numbers(columns: list[int]) -> str:
     return ", ".join(pieces)
 
 
-def _covered(names: list[str], patterns: Patterns) -> list[str]:
-    """Replace each family among the names by its patterns."""
+def _covered(names: list[str], patterns: Patterns) -> dict[str, list[str]]:
+    """Replace each family among the names by its patterns, each with the names that it matches."""
     families = defaultdict(list)
     for name in dict.fromkeys(names):
         families[template(name)].append(name)
-    return [pattern for family in families.values() for pattern, _ in family_patterns(family, patterns)]
+    return dict(entry for family in families.values() for entry in family_patterns(family, patterns))
 
 
 def _title(names: list[str]) -> tuple[str, str]:
@@ -90,14 +92,9 @@ def _title(names: list[str]) -> tuple[str, str]:
     if len(names) == 1 and len(names[0]) <= 24:
         return "", names[0]
     paths = [name.split(".") for name in names]
-    shared = os.path.commonprefix([_before_last_word(path) for path in paths])
+    shared = os.path.commonprefix([before_last_word(path) for path in paths])
     rests = [".".join(path[len(shared) :]) for path in paths]
-    return ".".join(shared), some(rests, 4)
-
-
-def _before_last_word(path: list[str]) -> list[str]:
-    last_word = max((index for index, step in enumerate(path) if _WORD.search(step)), default=0)
-    return path[:last_word]
+    return ".".join(shared), some(rests, _MOST_NAMES)
 
 
 def _kinds(part: Part) -> str:
@@ -131,7 +128,14 @@ def _sections(part: Part) -> dict[Routing, str]:
             names[branch.routing].append(branch.name.removeprefix(prefix))
     patterns = Patterns(dict.fromkeys(known))
     ordered = sorted(part.routings, key=lambda routing: not routing.gets_gradient)
-    return {routing: some(_covered(names[routing], patterns), 4) for routing in ordered}
+    sections = {}
+    for routing in ordered:
+        covered = _covered(names[routing], patterns)
+        shown = list(covered)
+        if len(shown) > _MOST_NAMES // 2:
+            shown = [pattern for pattern, _ in by_ending(covered, known)]
+        sections[routing] = some(shown, _MOST_NAMES)
+    return sections
 
 
 def _lines(routing: Routing, diagram: Diagram, unlinked: set[str]) -> list[list[str]]:

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from autograd_probe.render.cells import home_file
 from autograd_probe.render.columns import Column, losses_of, with_terms
+from autograd_probe.render.elements import element_counts
 from autograd_probe.render.locations import brief_location
+from autograd_probe.render.measures import column_norm
 from autograd_probe.render.patterns import Patterns
 from autograd_probe.render.picture.order import reachable
 from autograd_probe.render.picture.parts import Part, foldings, holders
+from autograd_probe.render.picture.savings import saved_in_all, saved_in_boxes
 from autograd_probe.render.summary import table_limits
 from autograd_probe.render.table import Table
 from autograd_probe.render.tree import walk
@@ -19,11 +22,22 @@ from autograd_probe.words import counted
 
 MOST_LOSSES = 32
 _ARROWS_PER_BOX = 3
+_MOST_CUTS = 4  # that are drawn all the way, from where each loss meets them
 _NAME = re.compile(r"[^\s(]+")  # a variable's name, as opposed to an expression
 
 
+class Cuts(NamedTuple):
+    """In a crowded picture, this node stands for all the ways on which one line cuts gradient off from one box."""
+
+    target: Part
+    place: str
+
+
+End = Part | Cuts | int  # a number is a column's own node
+
+
 class Arrow(NamedTuple):
-    source: Part | int  # a number is a column's own node
+    source: End
     target: Part
     kind: str = "flow"  # or cut, excluded, unknown or freed
     place: str = ""  # the line of a cut
@@ -41,6 +55,9 @@ class Diagram:
     optimizer_types: dict[str, str]
     patterns: Patterns
     remarks: list[str]  # on what was left out
+    facts: list[str]  # on the whole run, such as how much was saved for backward
+    norms: dict[Arrow, dict[int, float]]  # by column: its gradient's norm in the box that the arrow enters
+    saved: dict[Part, str]  # what each box saved for backward
 
 
 def flow_diagram(report: Report, table: Table, depth: int | None, most: int) -> Diagram:
@@ -53,7 +70,7 @@ def flow_diagram(report: Report, table: Table, depth: int | None, most: int) -> 
     for boxes in foldings(table.tree, report.edges, depth or 0, most):
         if len(boxes) <= most:
             part_of = {name: part for part in boxes for name in holders(part.branches)}
-            arrows = _arrows(report, columns, part_of)
+            arrows = _with_cuts_bundled(_arrows(report, columns, part_of), len(columns))
             between_boxes = sum(isinstance(arrow.source, Part) for arrow in arrows)
             if between_boxes <= _ARROWS_PER_BOX * most:
                 break
@@ -61,16 +78,37 @@ def flow_diagram(report: Report, table: Table, depth: int | None, most: int) -> 
     if is_folded_further:
         remarks.append("Too large to draw in full, so modules were folded further. The table has them all.")
     remarks += [f"{lead.capitalize()}: {sentence}." for lead, sentence in table_limits(report, losses_of(columns))]
+    tidy = _tidied(arrows, boxes)
     return Diagram(
         columns=columns,
         captions=_captions(report, columns),
         parts=boxes,
-        arrows=_tidied(arrows, boxes),
+        arrows=tidy,
         freed={part_of[edge.target] for edge in report.edges if edge.freed and edge.target in part_of},
         optimizer_types={update.optimizer: update.type for update in report.updates},
         patterns=Patterns(branch.name for branch in walk(table.tree)),
         remarks=remarks,
+        facts=[f"{sentence}." for sentence in (*element_counts(table.tree), *saved_in_all(report))],
+        norms=_norms(tidy, columns),
+        saved=saved_in_boxes(report, boxes),
     )
+
+
+def _norms(arrows: dict[Arrow, list[int]], columns: list[Column]) -> dict[Arrow, dict[int, float]]:
+    """A norm is that of all of a loss's gradient in a box, so only one of the loss's arrows into that box bears it."""
+    norms: dict[Arrow, dict[int, float]] = defaultdict(dict)
+    written = set()
+    for arrow, indices in arrows.items():
+        measured = [index for index in indices if columns[index].is_measured and (index, arrow.target) not in written]
+        if arrow.kind != "flow" or not measured:
+            continue
+        parameters = [leaf.name for leaf in walk(arrow.target.branches) if leaf.parameter]
+        for index in measured:
+            written.add((index, arrow.target))
+            norm = column_norm(columns[index], parameters)
+            if norm is not None:
+                norms[arrow][index] = norm
+    return dict(norms)
 
 
 def _captions(report: Report, columns: list[Column]) -> list[str]:
@@ -130,6 +168,25 @@ def _arrows(report: Report, columns: list[Column], part_of: dict[str, Part]) -> 
     return arrows
 
 
+def _with_cuts_bundled(arrows: dict[Arrow, set[int]], count: int) -> dict[Arrow, set[int]]:
+    """A detector detaches its proposals once, and every later term meets that cut. It is drawn once, not for each."""
+    cuts = defaultdict(list)
+    for arrow in arrows:
+        if arrow.kind == "cut":
+            cuts[Cuts(arrow.target, arrow.place)].append(arrow)
+    strokes = {node: sum(len(arrows[arrow]) for arrow in group) for node, group in cuts.items()}
+    if sum(strokes.values()) <= _MOST_CUTS:
+        return arrows
+    bundled = dict(arrows)
+    for node, group in cuts.items():
+        if strokes[node] > 1:
+            columns = node.target.columns_cut_at(node.place, count)
+            for arrow in group:
+                columns |= bundled.pop(arrow)
+            bundled[Arrow(node, node.target, "cut", node.place)] = columns
+    return bundled
+
+
 def _tidied(arrows: dict[Arrow, set[int]], boxes: list[Part]) -> dict[Arrow, list[int]]:
     by_column = defaultdict(list)
     for arrow, indices in arrows.items():
@@ -144,7 +201,7 @@ def _tidied(arrows: dict[Arrow, set[int]], boxes: list[Part]) -> dict[Arrow, lis
 
 def _stopped_by_inputs(arrows: list[Arrow], column: int, boxes: list[Part]) -> list[Arrow]:
     """`backward(inputs=...)` sends no gradient down a path that leads to none of the inputs."""
-    before: dict[Part | int, list[Part | int]] = defaultdict(list)
+    before: dict[End, list[End]] = defaultdict(list)
     for arrow in arrows:
         if arrow.kind != "cut":
             before[arrow.target].append(arrow.source)
@@ -162,7 +219,7 @@ def _stopped_by_inputs(arrows: list[Arrow], column: int, boxes: list[Part]) -> l
 
 def _without_shortcuts(arrows: list[Arrow]) -> list[Arrow]:
     """Folding turns residual connections into arrows that skip a box, and those only tangle the picture."""
-    after: dict[Part | int, set[Part | int]] = defaultdict(set)
+    after: dict[End, set[End]] = defaultdict(set)
     for arrow in arrows:
         if arrow.kind == "flow":
             after[arrow.source].add(arrow.target)

@@ -3,7 +3,7 @@
 from autograd_probe.render.palette import ALARM, FAINT, INK, SHADE
 from autograd_probe.render.picture.cards import look
 from autograd_probe.render.picture.diagram import Diagram
-from autograd_probe.render.picture.flow import WIDEST_BUNDLE, optimizers
+from autograd_probe.render.picture.flow import WIDEST_BUNDLE, only_optimizer, optimizers
 from autograd_probe.render.picture.labels import cell, table, text
 
 _ARROWS = {
@@ -34,7 +34,13 @@ def legend(diagram: Diagram) -> str:
     for kind, (border, meaning) in _BOXES.items():
         if kind in looks:
             cells += [cell("", extra=f'{border} width="22"'), _explanation(meaning)]
+    if diagram.norms:
+        cells += [cell(text("0.12", size=9)), _explanation("its norm on the parameters of the box ahead")]
     rows = [cells[start : start + 4] for start in range(0, len(cells), 4)]  # two entries to a row
+    facts = list(diagram.facts)
+    if only_optimizer(diagram):
+        facts.insert(0, f"Stepped by {only_optimizer(diagram)}.")
+    rows += [[cell(text(fact, size=10, columns=64), span=4)] for fact in facts]
     rows += [[cell(text(remark, size=10, bold=True, columns=64), span=4)] for remark in diagram.remarks]
     gap = [cell("", span=4, extra='height="6"')]
     return table([gap, *rows], spacing=4)
@@ -42,7 +48,7 @@ def legend(diagram: Diagram) -> str:
 
 def _arrow_kinds(diagram: Diagram) -> set[str]:
     kinds = {arrow.kind for arrow in diagram.arrows}
-    if any(len(columns) > WIDEST_BUNDLE for columns in diagram.arrows.values()):
+    if any(len(columns) > WIDEST_BUNDLE for arrow, columns in diagram.arrows.items() if arrow.kind != "cut"):
         kinds.add("bundle")
     linked, _ = optimizers(diagram)
     for name, parts in linked.items():
@@ -52,4 +58,4 @@ def _arrow_kinds(diagram: Diagram) -> set[str]:
 
 
 def _explanation(meaning: str) -> str:
-    return cell(text(meaning, colour=FAINT, size=9))
+    return cell(text(meaning, colour=FAINT, size=9, columns=48))

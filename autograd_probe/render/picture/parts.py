@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from autograd_probe.render.cells import Routing
+from autograd_probe.render.cells import Outcome, Routing
 from autograd_probe.render.patterns import template
 from autograd_probe.render.picture.order import levels
-from autograd_probe.render.tree import Branch, shared_routing, walk
+from autograd_probe.render.tree import OWN_PARAMETERS, Branch, shared_routing, walk
 from autograd_probe.report_data import Edge
 
 _DEEPEST = 16
@@ -39,6 +39,12 @@ class Part:
     def best_states(self) -> frozenset[str]:
         """Return the states that lead the box's cells, in all columns."""
         return frozenset(cell.state for routing in self.routings for cell in routing.cells)
+
+    def columns_cut_at(self, place: str, limit: int) -> set[int]:
+        """Return the columns, of the first `limit`, that this line cuts off from something in the box."""
+        cut = Outcome("cut", "", place)
+        cells = [entry for routing in self.routings for entry in enumerate(routing.cells[:limit])]
+        return {index for index, cell in cells if any(outcome == cut for outcome, _ in cell.outcomes)}
 
     def columns_applied_by(self, optimizer: str, limit: int | None = None) -> list[int]:
         """Return the columns, of the first `limit`, whose gradient this optimizer applied in the box."""
@@ -121,7 +127,7 @@ def _with_own_parameters_joined(module: Branch) -> list[Branch]:
     own = [child for child in module.children if child.parameter]
     if len(own) < 2:
         return module.children
-    joined = Branch(module.name, "own parameters", module.level + 1, children=own, size=len(own))
+    joined = Branch(module.name, OWN_PARAMETERS, module.level + 1, children=own, size=len(own))
     joined.routing = shared_routing(own)
     return [joined, *(child for child in module.children if not child.parameter)]
 

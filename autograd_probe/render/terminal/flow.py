@@ -3,10 +3,11 @@
 import math
 
 from autograd_probe.render.columns import Column, Formula, formulas, losses_of
-from autograd_probe.render.locations import brief_location, location
+from autograd_probe.render.elements import element_counts
+from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, number, row_norms, unmeasured
-from autograd_probe.render.memory import other_lines, saved_for_backward, saving_lines
-from autograd_probe.render.strings import clean, pad, width
+from autograd_probe.render.memory import other_lines, saved_for_backward, saved_in_rows, saving_lines
+from autograd_probe.render.strings import clean, pad, shorten, width
 from autograd_probe.render.summary import table_limits
 from autograd_probe.render.table import Row, Table, flow_table, shown_rows
 from autograd_probe.render.terminal.grid import GridRow, grid_lines
@@ -19,6 +20,7 @@ _MOST_FORMULAS = 8
 _MOST_COSINES = 8
 _MOST_LINES = 6
 _MOST_TRENDS = 16
+_WIDEST_LAYERS = 38
 _ROOMY = 7  # a table with more columns is likely to take several blocks
 
 
@@ -29,11 +31,11 @@ def flow_blocks(report: Report, loss: str | None, depth: int | None, paint: Pain
     rows = shown_rows(table, depth)
     return [
         _formulas(formulas(report, loss), paint),
-        _fates(table, rows, paint),
+        _fates(report, table, rows, paint),
         _limits(report, table),
         _norms(table, rows, paint),
         _cosines(report, table, paint),
-        _saved(report, paint),
+        _saved(report, depth, paint),
         _saving_lines(report, paint),
     ]
 
@@ -74,7 +76,7 @@ def _formulas(entries: list[Formula], paint: Paint) -> list[str]:
     return lines
 
 
-def _fates(table: Table, rows: list[Row], paint: Paint) -> list[str]:
+def _fates(report: Report, table: Table, rows: list[Row], paint: Paint) -> list[str]:
     if not rows:
         losses = "this loss" if len(table.columns) == 1 else "these losses"
         return [f"No parameter takes part in {losses}."]
@@ -92,11 +94,18 @@ def _fates(table: Table, rows: list[Row], paint: Paint) -> list[str]:
         if has_owners_column:
             cells.append((", ".join(optimizers) or "-", "plain"))
         grid.append(GridRow(row.name, cells))
+    sizes = saved_in_rows(report, rows)
+    if sizes and len(table.columns) <= _ROOMY:
+        headings.append("saved")
+        for entry, size in zip(grid, sizes, strict=True):
+            entry.cells.append((size, "plain"))
     lines = grid_lines("", headings, grid, paint)
     if names_owners_below:
         lines += hanging("stepped by ", ", ".join(*owners))
     if len(rows) < len(table.rows):
         lines.append(f"and {counted(len(table.rows) - len(rows), 'more row')}; depth=1 or the HTML page shows them all")
+    for sentence in element_counts(table.tree):
+        lines += hanging("", sentence, indent=2)
     return lines
 
 
@@ -144,8 +153,9 @@ def _cosines(report: Report, table: Table, paint: Paint) -> list[str]:
     return lines
 
 
-def _saved(report: Report, paint: Paint) -> list[str]:
-    grid = [GridRow(name, [(size, "plain"), (count, "plain")]) for name, size, count in saved_for_backward(report)]
+def _saved(report: Report, depth: int | None, paint: Paint) -> list[str]:
+    entries = saved_for_backward(report, depth)
+    grid = [GridRow(name, [(size, "plain"), (count, "plain")]) for name, size, count in entries]
     return grid_lines("saved for backward", ["size", "in"], grid, paint)
 
 
@@ -153,9 +163,8 @@ def _saving_lines(report: Report, paint: Paint) -> list[str]:
     found = saving_lines(report)
     grid = []
     for line in found[:_MOST_LINES]:
-        place = brief_location(line.site) if line.site else "unseen lines"
-        cells = byte_size(line.bytes), line.layers or "-", line.fate
-        grid.append(GridRow(place, [(text, "plain") for text in cells]))
+        cells = byte_size(line.bytes), shorten(clean(line.layers), _WIDEST_LAYERS) or "-", line.fate
+        grid.append(GridRow(line.place(), [(text, "plain") for text in cells]))
     lines = grid_lines("saved at", ["size", "in", "then"], grid, paint)
     if found[_MOST_LINES:]:
         lines.append(other_lines(found[_MOST_LINES:]))

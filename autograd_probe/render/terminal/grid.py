@@ -10,7 +10,10 @@ from autograd_probe.render.strings import clean, split_name, width
 from autograd_probe.render.terminal.style import COLUMNS, Paint
 
 _GAP = 3
-_WIDEST_NAME = 44
+_WIDEST_NAME = 44  # unless the line has room to spare
+_LONG_NAME = 36  # longer ones are written below the path that they share
+_SHORT_NAME = 24  # the same, in a table that would not fit otherwise
+_WORTH_A_HEADING = 4  # names below one path, where they would fit without it
 _WIDEST_HEADING = 22
 _WIDEST_CELL = 34
 
@@ -32,10 +35,21 @@ def grid_lines(corner: str, headings: list[str], rows: list[GridRow], paint: Pai
     if not rows:
         return []
     names = [clean(row.name) for row in rows]
-    prefixes = _shared_prefixes(names)
-    labels = [f"  {name[len(prefix) :]}" if prefix else name for name, prefix in zip(names, prefixes, strict=True)]
-    name_width = min(_WIDEST_NAME, max(map(width, [corner, *labels])))
-    widths = [_column_width(heading, [row.cells[index][0] for row in rows]) for index, heading in enumerate(headings)]
+    texts = [[row.cells[index][0] for row in rows] for index in range(len(headings))]
+    widths = [_column_width(heading, own, _WIDEST_CELL) for heading, own in zip(headings, texts, strict=True)]
+    room = COLUMNS - sum(widths) - _GAP * len(widths)  # for the names, if all columns are to fit in one block
+    prefixes = _shared_prefixes(names, _LONG_NAME)
+    if max(map(width, names)) <= room and sum(map(bool, prefixes)) < _WORTH_A_HEADING:
+        prefixes = [""] * len(names)
+    elif _SHORT_NAME <= room < max(map(width, _labels(names, prefixes))):
+        prefixes = _shared_prefixes(names, _SHORT_NAME)
+    labels = _labels(names, prefixes)
+    name_width = min(max(_WIDEST_NAME, room), max(map(width, [corner, *labels])))
+    spare = max(room - name_width, 0)
+    for index, heading in enumerate(headings):  # a cell is broken only where the line has no room for it
+        needed = _column_width(heading, texts[index], widths[index] + spare)
+        spare -= needed - widths[index]
+        widths[index] = needed
     lines: list[str] = []
     for block in _blocks(widths, COLUMNS - name_width):
         is_first_block = not lines
@@ -57,10 +71,10 @@ def grid_lines(corner: str, headings: list[str], rows: list[GridRow], paint: Pai
     return lines
 
 
-def _column_width(heading: str, texts: list[str]) -> int:
+def _column_width(heading: str, texts: list[str], widest: int) -> int:
     heading_width = max(map(width, split_name(clean(heading), _WIDEST_HEADING)))
     text_width = max(width(clean(text)) for text in texts)
-    return max(heading_width, min(text_width, _WIDEST_CELL))
+    return max(heading_width, min(text_width, widest))
 
 
 def _blocks(widths: list[int], room: int) -> list[list[int]]:
@@ -92,11 +106,15 @@ def _line(cells: list[tuple[str, str]], sizes: list[int], paint: Paint) -> list[
     return lines
 
 
-def _shared_prefixes(names: list[str]) -> list[str]:
+def _labels(names: list[str], prefixes: list[str]) -> list[str]:
+    return [f"  {name[len(prefix) :]}" if prefix else name for name, prefix in zip(names, prefixes, strict=True)]
+
+
+def _shared_prefixes(names: list[str], longest: int) -> list[str]:
     """Return for each name the module path that is printed once above it and its neighbours. Most have none."""
     long_paths = defaultdict(list)  # by outermost module
     for name in names:
-        if width(name) > _WIDEST_NAME - 8:
+        if width(name) > longest:
             steps = name.split(".")
             long_paths[steps[0]].append(steps[:-1])
     shared = {root: ".".join(os.path.commonprefix(paths)) for root, paths in long_paths.items() if len(paths) > 1}
