@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from pages import DIVERGING, NESTED
+from pages import DIVERGING, NESTED, PHONE
 from sample_reports import AWKWARD, deep_model, named_everywhere, spoiled, three_heads
 
 from autograd_probe.render import render
@@ -212,3 +212,11 @@ def test_names_in_charts_stay_text(show):
         plot.focus()
         assert page.locator("#readout code").text_content() == clean(text)
     assert page.locator(".plot").count() == 2 and page.evaluate("window.ran") is None
+
+
+def test_a_long_runs_axes_fit_a_phone(run, show):
+    report = run(NESTED, measure=True).report
+    report.history.iterations = [0, 600_000, 1_200_000]
+    page = show(report, viewport=PHONE)
+    ends = page.locator(".axis :last-child").evaluate_all("all => all.map((end) => end.getBoundingClientRect().right)")
+    assert len(ends) > 7 and max(ends) <= PHONE["width"]

@@ -5,7 +5,10 @@ const radios = [...document.querySelectorAll("#losses input")];
 function show(radio) {
   radio.checked = true;
   const index = radio.value;
-  const concerns = (indices) => indices.split(" ").includes(index);
+  const concerns = (spans) => spans.split(" ").some((span) => {
+    const [first, last] = span.split("-").map(Number);
+    return first <= Number(index) && Number(index) <= last;
+  });
   for (const element of document.querySelectorAll("[data-loss]")) {
     element.classList.toggle("dimmed", index !== "all" && !concerns(element.dataset.loss));
   }

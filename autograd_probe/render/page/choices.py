@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from autograd_probe.render.columns import Column, losses_of, with_terms
 from autograd_probe.render.page.markup import Markup, breakable, tag
 from autograd_probe.render.palette import FAINT, loss_colours
+from autograd_probe.render.strings import runs
 from autograd_probe.render.table import Table
 from autograd_probe.report_data import Report
 
@@ -72,7 +73,7 @@ class Choices:
     def having(self, names: Iterable[str]) -> str:
         """Return `data-loss` for what belongs to these losses: the choices that are or contain one of them."""
         indices = {index for name in names for index in self._choices_of.get(name, ())}
-        return " ".join(map(str, sorted(indices))) or "none"
+        return spans(sorted(indices))
 
     def colour_of(self, name: str) -> str:
         """A term has the colour of its column."""
@@ -88,6 +89,11 @@ class Choices:
             return swatch(self.colour_of(choice.column.name))
         fill, ink = loss_colours(index)
         return tag("span", str(index + 1), class_="badge", style=f"background:{fill};color:{ink}")
+
+
+def spans(indices: list[int]) -> str:
+    """Write rising indices as choices.js reads them, such as `0-11 14-14`. A trunk may have hundreds of losses."""
+    return " ".join(f"{run[0]}-{run[-1]}" for run in runs(indices)) or "none"
 
 
 def swatch(colour: str) -> Markup:

@@ -3,7 +3,7 @@
 import re
 
 from autograd_probe.render.layout import GraphvizMissingError, LayoutError
-from autograd_probe.render.page.choices import Choices
+from autograd_probe.render.page.choices import Choices, spans
 from autograd_probe.render.page.markup import Markup, tag
 from autograd_probe.render.picture import error_svg, flow_svg
 from autograd_probe.render.table import Table, flow_table
@@ -57,11 +57,11 @@ def _inner_terms(report: Report, choices: Choices, depth: int | None) -> tuple[l
         except LayoutError:
             break
         sheets.append(tag("template", _sheet(svg, choices.colour_of(name), data_choice=str(index))))
-    undrawn = " ".join(str(index) for index, _ in inner[len(sheets) :])
+    undrawn = [index for index, _ in inner[len(sheets) :]]
     if not undrawn:
         return sheets, []
     remark = "This shows the column that the term is a part of. To draw the term alone, save the report with loss=."
-    return sheets, [tag("p", remark, class_="faint", hidden="hidden", data_only=undrawn)]
+    return sheets, [tag("p", remark, class_="faint", hidden="hidden", data_only=spans(undrawn))]
 
 
 def _sheet(svg: str, colour: str = "", **attributes: str) -> Markup:

@@ -38,7 +38,7 @@ def _marked_findings(findings: list[Finding]) -> Markup:
     """Say what the marks stand for, in the order of their iterations. Verdicts on the whole run have no mark."""
     links: dict[tuple[float, str], Markup] = {}
     for index, finding in enumerate(findings):
-        when, words, look = float("inf"), "not marked", severity_class(finding)
+        when, words, look = float("inf"), "during the run", severity_class(finding)
         if finding.iteration is not None:
             when, words, look = finding.iteration, f"iteration {finding.iteration:,}", f"{look} marked"
         link = tag("a", finding_tag(finding), href=f"#finding-{index}")

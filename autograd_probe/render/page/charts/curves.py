@@ -24,7 +24,7 @@ def curves(report: Report, choices: Choices, run: Run) -> list[Markup]:
     names = dict.fromkeys(loss.name for choice in sums_first for loss in choice.column.losses)
     series = {name: run.spread(as_floats(report.history.losses.get(name, []))) for name in names}
     charted = [name for name in names if latest(series[name]) is not None]
-    if not charted or len(run.iterations) < 2:
+    if not charted or len(report.history.iterations) < 2:
         return []
     charts = [_chart(name, series[name], choices, run) for name in charted[:_MOST]]
     content = [tag("h3", "Losses and terms, times their weights"), tag("div", *charts[:_SHOWN], class_="charts")]

@@ -68,7 +68,7 @@ class Run:
         columns = sorted({round(tick * last / (most - 1)) for tick in range(most)})
         labels = []
         for column in columns:
-            labels.append(tag("span", f"{self.iterations[column]:,}", style=f"left:{self.by_sample[column]:.2%}"))
+            labels.append(tag("span", f"{self.iterations[column]:,}", style=f"--at:{self.by_sample[column]:.2%}"))
         return tag("div", *labels, class_="axis ticks")
 
     def data(self) -> Markup:

@@ -81,7 +81,7 @@ class Shares:
             "figure",
             tag("figcaption", tag("code", breakable(module))),
             self._run.plot("shares", f"shares of {module}", shapes, box, list(percents.items())),
-            self._run.ticks(4),
+            self._run.ticks(3),
             self._largest(percents),
             data_loss=self._choices.having(terms),
         )
