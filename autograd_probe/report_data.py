@@ -239,6 +239,15 @@ class Saved:
 
 
 @dataclass
+class Digest:
+    """A digest sums up the trainable weights that one rank has whole, as they were at the start of an iteration."""
+
+    iteration: int
+    norms: dict[str, float] = field(default_factory=dict)  # by parameter; finite values only
+    checksums: dict[str, int] = field(default_factory=dict)  # equal for equal bits
+
+
+@dataclass
 class Report:
     """A report holds everything that a probe saw."""
 
@@ -258,3 +267,4 @@ class Report:
     memory: list[Saved] = field(default_factory=list)  # for the largest backward, or when memory ran out
     history: History = field(default_factory=History)
     checked: list[str] = field(default_factory=list)  # what was looked for, and in how many iterations
+    digests: list[Digest] = field(default_factory=list)  # in a process group: the first, and the latest few

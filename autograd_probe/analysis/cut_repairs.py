@@ -10,13 +10,17 @@ from autograd_probe.analysis.repairs import Repair
 from autograd_probe.analysis.sites import cut_decorator, cut_site, cut_stack, where, where_without_grad
 from autograd_probe.analysis.wording import listed, summary
 from autograd_probe.events import Standing
-from autograd_probe.source import cut_rewrites, rewrites, write_rewrites
+from autograd_probe.source import collective_rewrites, cut_rewrites, rewrites, write_rewrites
 from autograd_probe.source.cut_rewrites import Undoing
 from autograd_probe.source.edits import Rewrite
 from autograd_probe.source.lines import TorchPart
 
 _CHOICES = frozenset(["argmax", "argmin", "argsort", "max", "min", "sort", "topk", "multinomial"])
 _WRAPPERS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor", "Variable", "Parameter"])
+_DIFFERENTIABLE_FORMS = {  # of the collectives that torch.distributed.nn has under another name
+    **dict.fromkeys(["all_gather_single", "all_gather_into_tensor", "all_gather_coalesced"], "all_gather"),
+    **dict.fromkeys(["reduce_scatter_single", "reduce_scatter_tensor"], "reduce_scatter"),
+}
 
 
 def suspects(cuts: Sequence[events.Cut]) -> list[events.Cut]:
@@ -82,6 +86,8 @@ def repair(cut: events.Cut, *, must_go: bool) -> Repair:
             )
         case "discrete":
             return Repair("train on the values from before this line, such as probabilities; keep this as a metric")
+        case "collective":
+            return _repair_collective(cut, must_go)
         case "grad":
             keyword = rewrites.with_keyword(line, "create_graph", "True")
             return Repair("make the gradient itself differentiable", keyword, safe=must_go)
@@ -101,6 +107,15 @@ def repair(cut: events.Cut, *, must_go: bool) -> Repair:
         case "sum":
             return Repair("add the terms as the tensors that the model computed, not as numbers taken from them")
     return _repair_grad_mode(cut)
+
+
+def _repair_collective(cut: events.Cut, must_go: bool) -> Repair:
+    """`torch.distributed.nn` is deprecated in later releases, but its successor has no gradient in earlier ones."""
+    name = _DIFFERENTIABLE_FORMS.get(cut.operation, cut.operation)
+    title = f"use torch.distributed.nn.functional.{name} on every rank, which sends the gradient back"
+    if cut.later or cut.stack is None:
+        return Repair(title + _later_lines(cut))
+    return Repair(title, collective_rewrites.differentiable_gather(cut.stack.innermost), safe=must_go)
 
 
 def _copies_list(cut: events.Cut) -> bool:

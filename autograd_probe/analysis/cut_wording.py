@@ -17,7 +17,7 @@ def cause(cut: events.Cut) -> str:
     """Name what made the cut, in words that can be the subject of a sentence."""
     operation = cut.operation.strip("_")
     match cut.kind:
-        case "detach" | "copy":
+        case "detach" | "copy" | "collective":
             return f"{operation}()"
         case "data":
             return ".data"
@@ -90,6 +90,8 @@ def _label(cut: events.Cut) -> str:
             return "ran with gradients off"
         case "function":
             return "none of its tensor arguments requires grad, so it records nothing"
+        case "collective":
+            return f"fills plain tensors, which have no history{behind}"
         case "frozen":
             return f"froze {summary(cut.sources)}"
         case "constant":

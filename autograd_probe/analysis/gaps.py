@@ -11,10 +11,11 @@ _ONLY_ASLEEP = 'gradient came only in iterations that steps="auto" did not recor
 
 
 class Gaps:
-    """There are two kinds of gap: parameters that capture could not follow, and steps that an exception cut short."""
+    """The gaps are parameters or updates that capture could not follow, and steps that an exception cut short."""
 
     def __init__(self, clock: Clock) -> None:
         self.not_followed: dict[events.Parameter, str] = {}  # each with the reason
+        self.stepped_elsewhere: dict[events.Parameter, str] = {}  # likewise; only their update was out of sight
         self._clock = clock
         self._stepped: set[events.Parameter] = set()  # with a gradient, in a recorded step
         self._stepped_unseen: set[events.Parameter] = set()  # only in others
@@ -27,6 +28,9 @@ class Gaps:
     def on_not_followed(self, event: events.NotFollowed) -> None:
         self.not_followed.update(dict.fromkeys(event.parameters, event.reason))
         self._stepped_unseen.difference_update(event.parameters)
+
+    def on_stepped_elsewhere(self, event: events.SteppedElsewhere) -> None:
+        self.stepped_elsewhere.update(dict.fromkeys(event.parameters, event.reason))
 
     def on_step(self, event: events.Step) -> None:
         self._stepped.update(event.parameters)

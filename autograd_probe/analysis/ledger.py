@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 from autograd_probe import events
 from autograd_probe.analysis.clock import Clock
+from autograd_probe.analysis.master_weights import MasterWeights
 from autograd_probe.source.lines import Stack
 
 MOST_DEPOSITS = 64  # from different lines, in one gradient
@@ -102,6 +104,7 @@ class Ledger:
         self.contents: dict[events.Parameter, GradContents] = {}
         self._clock = clock
         self._emit = emit
+        self._masters = MasterWeights()
         self._calls: weakref.WeakKeyDictionary[events.Backward, BackwardCall] = weakref.WeakKeyDictionary()
         self._snapshots: weakref.WeakKeyDictionary[events.Reading, _Snapshot] = weakref.WeakKeyDictionary()
 
@@ -149,6 +152,7 @@ class Ledger:
         self.contents.update(dict.fromkeys(event.parameters, UNKNOWN))
 
     def _drop(self, parameters: Sequence[events.Parameter], clearing: events.Cleared | None) -> None:
+        self._masters.note_cleared(parameters)
         for contents, group in self.groups(parameters).items():
             self.contents.update(dict.fromkeys(group, EMPTY))
             fresh = [deposit for deposit in contents.deposits if deposit.step is None]
@@ -178,6 +182,7 @@ class Ledger:
 
     def on_assigned(self, event: events.Assigned) -> None:
         parameter = event.parameter
+        self._masters.note_assigned(event)
         inherited = self._inherited(parameter, event.ingredients)
         contents = self.contents.get(parameter, EMPTY)
         if not event.adds:
@@ -197,7 +202,7 @@ class Ledger:
         for reading, sources in ingredients:
             snapshot = self._snapshots.get(reading, {})
             source = None
-            if len(sources) == 1 and sources[0] is not target:
+            if len(sources) == 1 and sources[0] is not target and not _is_larger(target, sources[0]):
                 source = sources[0]
             if isinstance(snapshot, BackwardCall):
                 wanted = set(sources)
@@ -216,6 +221,19 @@ class Ledger:
     def on_step(self, event: events.Step) -> None:
         for contents, group in self.groups(event.parameters).items():
             self._apply(event, group, contents, contents.deposits)
+        if event.elsewhere:
+            for contents, group in self.groups(event.elsewhere).items():
+                self._apply(event, group, contents, contents.deposits)
+        self._masters.note_step(event)
+
+    def on_overwritten(self, event: events.Overwritten) -> None:
+        """If the new value comes from a master copy, the copy's step has applied the parameter's own gradient."""
+        found = self._masters.step_behind(event)
+        if found is not None:
+            step, ingredients = found
+            parameter = event.parameter
+            contents = self.contents.get(parameter, EMPTY)
+            self._apply(step, [parameter], contents, self._inherited(parameter, ingredients))
 
     def on_hand_update(self, event: events.HandUpdate) -> None:
         parameter = event.parameter
@@ -256,6 +274,11 @@ class Ledger:
             self._emit(_MANY_DEPOSITS)
             return GradContents(deposits[-MOST_DEPOSITS:], unknown=True)
         return GradContents(deposits, contents.unknown)
+
+
+def _is_larger(one: events.Parameter, other: events.Parameter) -> bool:
+    """A flat tensor takes the gradients of many parameters, and is not the copy of any single one."""
+    return math.prod(one.shape) > math.prod(other.shape)
 
 
 def _likeness(deposit: Deposit) -> object:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from autograd_probe import events
 from autograd_probe.analysis.clock import Clock
+from autograd_probe.analysis.digests import Digests
 from autograd_probe.analysis.gaps import Gaps
 from autograd_probe.analysis.history import History
 from autograd_probe.analysis.ledger import Ledger
@@ -39,6 +40,7 @@ class Program:
         self.modules: dict[events.Module, None] = {}  # only the outermost
         self.optimizers: dict[events.Optimizer, None] = {}
         self.memory = Memory()
+        self.digests = Digests()
         self.limits: dict[str, None] = {}  # what was dropped or could not be seen
 
     def on_introduced(self, event: events.Introduced) -> None:
@@ -52,6 +54,9 @@ class Program:
 
     def on_step(self, event: events.Step) -> None:
         self.optimizers[event.optimizer] = None
+
+    def on_digest(self, event: events.Digest) -> None:
+        self.digests.add(event)
 
     def on_limit(self, event: events.Limit) -> None:
         self.limits[event.text] = None

@@ -42,6 +42,7 @@ def build_report(
         gaps=program.table_limits(),
         memory=program.memory.entries(),
         checked=_checked(program),
+        digests=program.digests.entries(),
     )
     if samples:
         report.history = tables.history(samples, rows_of(report))
@@ -150,11 +151,16 @@ class _Tables:
     def _with_gaps(self, outcomes: dict[Outcome, set[events.Parameter]]) -> dict[Outcome, set[events.Parameter]]:
         """Of a parameter that was not followed, only a step that was seen can be told. All else rests on absence."""
         not_followed = self._program.gaps.not_followed
+        elsewhere = self._program.gaps.stepped_elsewhere
         known: dict[Outcome, set[events.Parameter]] = collections.defaultdict(set)
         for outcome, parameters in outcomes.items():
             if outcome.state not in ("applied", "zero", "skipped"):
                 parameters = parameters.difference(not_followed)
-            known[outcome] = parameters
+            if outcome.state in ("cleared", "waiting", "reached"):
+                for parameter in parameters & elsewhere.keys():
+                    known[Outcome(Terms((), ()), "unknown", reason=elsewhere[parameter])].add(parameter)
+                parameters = parameters.difference(elsewhere)
+            known[outcome] |= parameters
         for parameter, reason in not_followed.items():
             known[Outcome(Terms((), ()), "unknown", reason=reason)].add(parameter)
         return known

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from autograd_probe.cli.drift import Drift, compare_weights
 from autograd_probe.output import identity_of
 from autograd_probe.render.strings import runs, some
 from autograd_probe.render.summary import finding_tag, has_gaps
@@ -33,10 +34,12 @@ class Comparison:
         self._reports = dict(sorted(reports.items(), key=lambda item: item[1].rank or 0))
         self._flows = self._alike(_flow)
         self._usual = self._reports[self._flows[0][0]]
+        self._drift = compare_weights(self._reports, self._named) if self._has_ranks else Drift([], "")
 
     def merged(self) -> Report:
         """Return a report with every finding and the commonest flow. What that leaves out is among its limits."""
         report = self._combined()
+        report.limits += [*self._source_of_nan(), *self._drift.sentences]
         if len(self._flows) > 1:
             report.limits += [*self._differences(), f"the flow shown is that of {self._named(self._flows[0])}"]
         return report
@@ -47,7 +50,7 @@ class Comparison:
         def heading(text: str) -> str:
             return "\n".join(paint(line, "strong") for line in hanging("", text, indent=2))
 
-        verdicts = self._differences() or [self._agreement()]
+        verdicts = [*self._source_of_nan(), *self._drift.sentences, *self._differences()] or self._agreement()
         blocks = ["\n".join(map(heading, verdicts))]
         if len(self._flows) == 1:
             return "\n\n".join([*blocks, report_text(self._combined(), colour=colour, loss=loss, depth=depth)])
@@ -62,14 +65,26 @@ class Comparison:
             blocks += [heading(f"The flow of {self._named(group)}:"), table or "No backward() was recorded."]
         return "\n\n".join(blocks)
 
-    def _agreement(self) -> str:
+    def _agreement(self) -> list[str]:
         """Say that no difference was found, which means agreement only in what was seen."""
         everyone = self._named(list(self._reports))
         if not self._usual.losses and not self._usual.findings:
-            return f"{everyone} recorded nothing to compare"
-        if any(map(has_gaps, self._reports.values())):
-            return f"{everyone} agree, as far as the probe could follow"
-        return f"{everyone} agree"
+            return [f"{everyone} recorded nothing to compare"]
+        caveat = ", as far as the probe could follow" if any(map(has_gaps, self._reports.values())) else ""
+        if not self._has_ranks:
+            return [f"{everyone} agree{caveat}"]
+        if not self._drift.scope:
+            return [f"{everyone} have the same findings and flow{caveat}; their weights were not compared"]
+        return [f"{everyone} agree{caveat}", f"their weights had the same checksums: {self._drift.scope}"]
+
+    def _source_of_nan(self) -> list[str]:
+        """Name the ranks that made a NaN, if others have one whose origin they did not see."""
+        makers = [file for file, report in self._reports.items() if any(map(_shows_origin, report.findings))]
+        others = [file for file, report in self._reports.items() if any(map(_is_nonfinite, report.findings))]
+        others = [file for file in others if file not in makers]
+        if not (self._has_ranks and makers and others):
+            return []
+        return [f"NaN or infinity began on {self._named(makers)}, and also got to {self._named(others)}"]
 
     def _combined(self) -> Report:
         findings = [
@@ -85,7 +100,7 @@ class Comparison:
         gaps = [self._qualified(limit, group) for limit, group in limits.items() if limit in of_tables]
         if any(loss.norms for loss in self._usual.losses):
             qualified.append(f"the gradient norms are those of {self._named(self._flows[0][:1])}")
-        return dataclasses.replace(self._usual, findings=findings, limits=qualified, gaps=gaps, rank=None)
+        return dataclasses.replace(self._usual, findings=findings, limits=qualified, gaps=gaps, rank=None, digests=[])
 
     def _findings(self) -> list[tuple[Finding, Files]]:
         """Put the gravest first, and of those the rarest: one rank's fault is often the cause of the others'."""
@@ -95,7 +110,8 @@ class Comparison:
             for identity, finding in distinct.items():
                 _, files = found.setdefault(identity, (finding, []))
                 files.append(file)
-        return sorted(found.values(), key=lambda entry: (SEVERITIES.index(entry[0].severity), len(entry[1])))
+        entries = sorted(found.values(), key=lambda entry: not _shows_origin(entry[0]))
+        return sorted(entries, key=lambda entry: (SEVERITIES.index(entry[0].severity), len(entry[1])))
 
     def _differences(self) -> list[str]:
         """Return a sentence for each group of reports that is unlike the largest."""
@@ -130,6 +146,17 @@ class Comparison:
             return f"rank {ranks[0]}"
         spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs(ranks))
         return f"ranks {spans}"
+
+
+def _is_nonfinite(finding: Finding) -> bool:
+    return finding.code in ("nonfinite-loss", "nonfinite-gradient", "nonfinite-update")
+
+
+def _shows_origin(finding: Finding) -> bool:
+    """Whether it tells of a NaN that was made on its own rank. One in the weights may have come from anywhere."""
+    if finding.code == "nonfinite-loss":
+        return bool(finding.losses) and not finding.parameters
+    return finding.code == "nonfinite-gradient" and any(site.role == "origin" for site in finding.sites)
 
 
 def _flow(report: Report) -> frozenset[_Fact]:

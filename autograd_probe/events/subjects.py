@@ -63,7 +63,7 @@ class Optimizer:
     parameters: list[Parameter] = field(default_factory=list)
     built: Change | None = None  # None if that was before the block
     spelled: str = ""
-    is_inner: bool = False  # it steps only inside another optimizer's step
+    is_inner: bool = False  # it steps only inside another optimizer's step, or only by way of one inside its own
     is_beyond_search: bool = False
 
 
@@ -97,7 +97,8 @@ class Standing(enum.IntEnum):
 class Cut:
     """Where a value lost its history."""
 
-    kind: str  # detach, data, number, numpy, rewrap, copy, discrete, grad, grad-mode, function, frozen, constant, sum
+    # detach, data, number, numpy, rewrap, copy, discrete, collective, grad, grad-mode, function, frozen, constant, sum
+    kind: str
     stack: Stack | None  # None if the cause lies before the block
     operation: str
     sources: Sequence[Parameter] = ()  # what the value had been computed from

@@ -54,6 +54,14 @@ class ReducedByHand:
 
 
 @dataclass(eq=False)
+class Digest:
+    """The weights that this rank has whole, as they were at the start of an iteration."""
+
+    iteration: int
+    weights: dict[Parameter, tuple[float, int]]  # the norm of each, and a checksum of its bits
+
+
+@dataclass(eq=False)
 class Cleared:
     parameters: Sequence[Parameter]
     stack: Stack | None  # None if it happened unseen
@@ -115,6 +123,7 @@ class Step:
     skipped: bool = False
     scale: float | None = None  # the scaler's, if it skipped the step
     again: bool = False  # a further evaluation of the same step's closure
+    elsewhere: Sequence[Parameter] = ()  # it applies their gradient too, in a flat parameter or on another rank
 
 
 @dataclass(eq=False)
@@ -206,6 +215,14 @@ class NotFollowed:
 
     parameters: Sequence[Parameter]
     reason: str  # it goes on after "not followed: ", and ends with the way to find out, if there is one
+
+
+@dataclass(eq=False)
+class SteppedElsewhere:
+    """These parameters have no optimizer, but are trained out of sight. Which losses reach them is still known."""
+
+    parameters: Sequence[Parameter]
+    reason: str  # as for `NotFollowed`
 
 
 @dataclass(eq=False)

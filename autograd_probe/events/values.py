@@ -28,6 +28,7 @@ class NonfiniteGradient:
     origin: Operation | None
     node: str  # the origin's backward function
     unrecorded_iteration: int | None = None  # if the step was an `UnrecordedStep`
+    other_rank: str = ""  # how well it is known to have come from one: seen, probable or possible; empty if it has not
 
 
 @dataclass(eq=False)

@@ -47,6 +47,9 @@ class TorchPart(enum.Flag):
     GRAD_SCALER = enum.auto()
     GRADIENT_UPKEEP = enum.auto()  # changes gradients, but not which losses they came from: clipping, sharding
     DDP = enum.auto()
+    DISTRIBUTED = enum.auto()
+    SHARDING = enum.auto()  # FSDP and DTensor
+    DRY_RUN = enum.auto()  # a pipeline stage runs on uninitialised memory, to learn its shapes
     COMPILED_RUNTIME = enum.auto()
     PRINTING = enum.auto()
     SEQUENTIAL = enum.auto()  # the forward of nn.Sequential

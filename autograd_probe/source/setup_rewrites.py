@@ -9,7 +9,7 @@ from autograd_probe.source.edits import Rewrite
 from autograd_probe.source.lines import Line, Stack, TorchPart
 from autograd_probe.source.rewrites import with_keywords
 from autograd_probe.source.scopes import can_run_at, imported_name, imports_torch, names_in
-from autograd_probe.source.statements import following, meeting, statement_at, with_wrappers
+from autograd_probe.source.statements import beside, following, meeting, statement_at, uses_attribute, with_wrappers
 from autograd_probe.source.syntax import dotted, expression_at, start
 
 _AUTOCASTS = ("torch.autocast", ".amp.autocast")
@@ -49,6 +49,27 @@ def with_parameter_group(built: Stack, parameters: str, attached: Stack | None) 
     if not can_run_at(tree, place, parameters):
         return None
     return edits.insert_after(tree, place, f'{optimizer}.add_param_group({{"params": {parameters}}})')
+
+
+def built_after(built: Stack, replacements: list[Stack]) -> list[Rewrite | None]:
+    """Move an optimizer's construction below the statements that replace its parameters, if nothing uses it before."""
+    meetings = [meeting(built, replacement) for replacement in replacements]
+    if not meetings or meetings[0] is None:
+        return [None]
+    tree, construction, _ = meetings[0]
+    rest = following(tree, construction)
+    places = [
+        beside(tree, found[2], construction) if found and found[1] is construction else None for found in meetings
+    ]
+    if not isinstance(construction, ast.Assign) or not all(place in rest for place in places):
+        return [None]
+    passed = rest[: max(rest.index(place) for place in places if place) + 1]
+    if names_in([construction], ast.Store) & names_in(passed, ast.Load):
+        return [None]
+    # A list of parameters that was made earlier would still hold the old ones.
+    if not uses_attribute(construction, "parameters", "named_parameters"):
+        return [None]
+    return edits.move(tree, construction, passed[-1], after=True)
 
 
 def no_grad_for_inference_mode(line: Line | None) -> Rewrite | None:

@@ -61,6 +61,9 @@ class DeadLoss(Rule):
     def on_hand_update(self, event: events.HandUpdate) -> None:
         self._trained_by_hand.add(event.parameter)
 
+    def on_stepped_elsewhere(self, event: events.SteppedElsewhere) -> None:
+        self._trained_by_hand.update(event.parameters)
+
     def on_read(self, event: events.Read) -> None:
         """The gradient of a detached copy may be carried on by hand, as for a loss that is computed in chunks."""
         self._trained_by_hand.update(parameter for parameter in event.parameters if parameter.is_input)

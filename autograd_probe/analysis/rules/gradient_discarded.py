@@ -78,6 +78,8 @@ class GradientDiscarded(Rule):
                 continue
             call, clearing = history.example
             count = history.wasted_count - sum(iteration >= current for iteration in history.wasted)
+            if not self.program.gaps.stepped_elsewhere.keys().isdisjoint(call.cleared):
+                continue
             if count > 0 and not self._follows_from_other_fault(call):
                 yield self._finding(call, clearing, count, history.used_call)
 

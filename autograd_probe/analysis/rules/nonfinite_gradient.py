@@ -20,6 +20,8 @@ _REPAIRS = {
     "Asin": "its slope at ±1 is infinite: clamp its input to within 1e-6 of that",
 }
 _GENERAL_REPAIR = "make its inputs safe before it runs; masking its result mends only the forward"
+_FROM_OTHER_RANK = {"seen": "; it came from another rank", "probable": "; it probably came from another rank"}
+_COMPARE_RANKS = "give the reports of all ranks to autograd-probe show, which names the rank and the line that made it"
 
 
 class NonfiniteGradient(Rule):
@@ -46,11 +48,20 @@ class NonfiniteGradient(Rule):
 
         origin = gradient.origin
         iteration = gradient.unrecorded_iteration
-        if iteration is not None:
+        grade, notes = "seen", []
+        if gradient.other_rank in _FROM_OTHER_RANK:
+            grade = gradient.other_rank
+            message += _FROM_OTHER_RANK[grade]
+            notes = [_how_it_came(origin)]
+            origin = None
+            repair = _COMPARE_RANKS
+        elif iteration is not None:
             option = f"steps=range({iteration}, {iteration + 1})"
             repair = f"that iteration was not recorded: to find the operation, repeat the run with {option}"
         elif origin is None:
             repair = "no operation's backward was seen to make it: check gradient hooks, and code that changes .grad"
+            if gradient.other_rank:
+                notes = [f"it may also have come from another rank: {_COMPARE_RANKS}"]
         elif origin.name == "BackwardHookFunction":
             message += f"; it began in a backward hook of {origin.module or 'a module'}"
             repair = "check what that hook returns"
@@ -70,4 +81,12 @@ class NonfiniteGradient(Rule):
             parameters=names_of(gradient.parameters),
             help=[repair],
             iteration=iteration,
+            notes=notes,
+            grade=grade,
         )
+
+
+def _how_it_came(collective: events.Operation | None) -> str:
+    if collective is not None:
+        return f"it came out of the backward of {operation_name(collective.name)}, which exchanges gradients"
+    return "no backward on this rank turned a finite gradient into NaN or infinity"

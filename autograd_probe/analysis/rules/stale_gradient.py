@@ -72,7 +72,8 @@ class StaleGradient(Rule):
         losses = [root.name for root in deposit.call.flow.roots]
         if isinstance(step, events.Step):
             who = self.program.step_of(step.optimizer)
-            repairs = self._other_cause(step, deposit, part) or self._clears(step, deposits, part)
+            repairs = self._of_copy(step, parameters) or self._other_cause(step, deposit, part)
+            repairs = repairs or self._clears(step, deposits, part)
         else:
             who = f"the update on {where(step.stack)}"
             repairs = [_cleared_by_hand(step, parameters)]
@@ -87,6 +88,15 @@ class StaleGradient(Rule):
             losses=losses,
             help=repairs,
         )
+
+    def _of_copy(self, step: events.Step, parameters: list[events.Parameter]) -> list[Advice]:
+        """An optimizer that steps a master copy clears only that copy's gradient."""
+        originals = [parameter for parameter in parameters if step.optimizer not in parameter.owners]
+        if not originals:
+            return []
+        repair = _cleared_by_hand(step, originals)
+        repair.title += f"; {spelled(step.optimizer)}.zero_grad() clears only that of its copy"
+        return [repair]
 
     def _other_cause(self, step: events.Step, deposit: Deposit, part: str) -> list[Advice]:
         """Return the repair if the fault is something other than a loop without zero_grad()."""
@@ -144,7 +154,7 @@ def _cleared_after(step: events.Step, title: str, *, safe: bool) -> Advice:
     return Repair(f"{title}, such as after line {cleared.end_line}", cleared, safe=safe)
 
 
-def _cleared_by_hand(update: events.HandUpdate, parameters: list[events.Parameter]) -> Repair:
+def _cleared_by_hand(update: Update, parameters: list[events.Parameter]) -> Repair:
     clears = []
     for part in covering(parameters):
         if isinstance(part, events.Module):

@@ -55,6 +55,9 @@ class UnownedParameter(Rule):
     def on_hand_update(self, event: events.HandUpdate) -> None:
         self._changed.add(event.parameter)
 
+    def on_stepped_elsewhere(self, event: events.SteppedElsewhere) -> None:
+        self._changed.update(event.parameters)
+
     def on_overwritten(self, event: events.Overwritten) -> None:
         """A change before the first gradient is only initialisation."""
         first_iteration = self._first_iteration.get(event.parameter)

@@ -13,12 +13,12 @@ from autograd_probe.analysis.repairs import Repair, offer
 from autograd_probe.analysis.rule import NewFlow, Rule
 from autograd_probe.analysis.rules.dead_loss import DeadLoss
 from autograd_probe.analysis.rules.unused_loss import UnusedLoss, name_of
-from autograd_probe.analysis.sites import operation_site, present, site
+from autograd_probe.analysis.sites import operation_site, present, site, stack_of
 from autograd_probe.analysis.wording import listed, names_of, spelled, summary
 from autograd_probe.report_data import Finding
-from autograd_probe.source import cut_rewrites
+from autograd_probe.source import cut_rewrites, setup_rewrites
 from autograd_probe.source.dataflow import flows
-from autograd_probe.source.lines import Stack
+from autograd_probe.source.lines import Stack, TorchPart
 from autograd_probe.words import counted
 
 
@@ -80,6 +80,8 @@ class UnreachedParameter(Rule):
         if self.program.has_failed:
             return []
         never_reached = [parameter for parameter in self._missed if parameter.owners and parameter not in self._reached]
+        if self.program.gaps.stepped_elsewhere:  # a tensor that no module holds may be the copy that trains those
+            never_reached = [parameter for parameter in never_reached if parameter.module]
         # For one that was replaced and has no name, `unowned-parameter` on its successor makes the better message.
         return self.unignored(p for p in never_reached if not (p.anonymous and p.successor))
 
@@ -142,11 +144,13 @@ class UnreachedParameter(Rule):
         elif successors:
             finding.notes = [f"{summary(successors)} has taken its place, and {owners} does not own that"]
             finding.help = [f"build {optimizer} after the replacement"]
+            _blame_replacement(finding, step.optimizer, successors)
         elif not self._reached and not self.program.losses.any_backward:
             finding.help = [f"no backward() ran: call it on the loss before {optimizer}.step()"]
         elif unowned and (first.anonymous or not reaches_owned):
             finding.notes = [f"the losses reach {summary(unowned)} instead, which no optimizer owns"]
             finding.help = [f"build {optimizer} from the model that runs, after any replacement of layers"]
+            _blame_replacement(finding, step.optimizer, unowned)
         elif may_be_idle:
             finding.notes = ["others in its container get a gradient only in some iterations, so it may just be idle"]
         return finding
@@ -184,6 +188,23 @@ class UnreachedParameter(Rule):
         if len(applied) == 1 and loss.is_scalar:
             rewrite = cut_rewrites.with_term_added(loss.operation.stack.innermost, applied[0].innermost)
         return Repair(f"add {name} to the loss, with the weight that it is meant to have", rewrite)
+
+
+def _blame_replacement(finding: Finding, optimizer: events.Optimizer, newcomers: list[events.Parameter]) -> None:
+    """Name the line that gave the model other parameters after the optimizer had taken the old ones."""
+    built = optimizer.built
+    late = [each.attached for each in newcomers if each.attached and (not built or each.attached.serial > built.serial)]
+    if not late or not any(change.stack.passes(TorchPart.SHARDING) for change in late):
+        return
+    latest = max(late, key=lambda change: change.serial)
+    finding.sites = present(
+        site(stack_of(built), "built", "took the old parameters"),
+        site(latest.stack, "replaced", "put shards in their place"),
+        *finding.sites,
+    )
+    moved = setup_rewrites.built_after(built.stack, list({change.stack for change in late})) if built else []
+    finding.help = []
+    offer(finding, [Repair(f"build {spelled(optimizer)} after the model has been sharded", *moved, safe=True)])
 
 
 def _blame_cuts(finding: Finding, cuts: list[events.Cut], part: str, is_shared: bool) -> None:

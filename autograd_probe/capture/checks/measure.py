@@ -29,6 +29,7 @@ from autograd_probe.source.quiet import warnings_ignored
 _HOOKS_MUTED = events.Limit(
     "gradient hooks were muted while measuring, so the norms leave out any change that they make"
 )
+_PASSED_ON = events.Limit("norms were not measured beyond a gradient that is passed to backward()")
 _OBSTACLES = {
     derivatives.REENTRANT_CHECKPOINT: "a reentrant checkpoint can't be run by autograd.grad; pass use_reentrant=False",
     derivatives.COMPILED_REGION: "a compiled region can be run backward only once",
@@ -63,6 +64,9 @@ class Measure(Check):
         """Return why an extra backward over this graph could be noticed, if it could."""
         if self.names.ddp_models or any(leaf.is_unsharded for leaf in backward.leaves):
             return "an extra backward in a distributed model could start a collective"
+        if backward.continues_another:
+            self.context.emit(_PASSED_ON)
+            return "its terms can't be told apart in a gradient that is passed to backward()"
         if is_capturing():
             return "an extra backward would become a part of the CUDA graph that is being captured"
         if dispatch_mode_count():

@@ -40,6 +40,7 @@ class Evidence:
     checks: NodeChecks
     results: dict[int, tuple[Finite, Finite]] = field(default_factory=dict)  # of what came in, and what went out
     leaves: dict[int, tuple[events.Parameter, Finite]] = field(default_factory=dict)  # that it added to, if in doubt
+    is_watched: bool = False  # `leaves` has every gradient as it arrived; see `own_gradients.py`
     seeds: Finite = True  # of the gradients that it started from
     tampered: set[int] = field(default_factory=set)  # the nodes whose gradient passes a hook of the user's first
     nested: dict[int | None, Evidence] = field(default_factory=dict)  # by the reentrant checkpoint that ran each

@@ -14,8 +14,10 @@ from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
 from autograd_probe.capture.checks.nan_evidence import MOST_BACKWARDS, KeptEvidence
 from autograd_probe.capture.checks.nan_origins import Evidence, NodeChecks, plan_checks
+from autograd_probe.capture.checks.own_gradients import OwnGradients
 from autograd_probe.capture.internals.compilers import hide_from_compiler
 from autograd_probe.capture.internals.devices import is_capturing
+from autograd_probe.capture.internals.distributed import has_other_ranks
 from autograd_probe.capture.internals.tensors import has_gradient_hooks, no_torch_function
 from autograd_probe.capture.state.cpu_values import is_plainly_finite
 from autograd_probe.capture.state.deposits import Stamp, has_none, stamp_of
@@ -25,6 +27,7 @@ from autograd_probe.capture.state.readout import Finite, Readout, is_finite
 from autograd_probe.capture.state.running import RunningBackward, Update
 from autograd_probe.capture.tracking.finite_values import FiniteValues
 from autograd_probe.capture.tracking.gradients import Change, Gradients
+from autograd_probe.source.lines import TorchPart
 
 _TOO_MANY = events.Limit(f"the origin of a NaN is followed through only {MOST_BACKWARDS} backwards before a step")
 
@@ -33,6 +36,7 @@ class NonfiniteGradients(Check):
     values: FiniteValues
     gradients: Gradients
     readout: Readout
+    own: OwnGradients
 
     def setup(self) -> None:
         self._node_checks: weakref.WeakKeyDictionary[Plan, NodeChecks] = weakref.WeakKeyDictionary()
@@ -41,6 +45,10 @@ class NonfiniteGradients(Check):
         self._are_checked = True  # each gradient was finite after its backward, and none has been changed since
         # What the latest backward asked a device about each `.grad`, with the address and version that this had then
         self._asked: dict[events.Parameter, tuple[Stamp, Finite]] = {}
+        self._was_watched = False  # a backward has had its gradients joined with those of other ranks
+        self._is_sharded = False  # a NaN of that backward may have gone to another rank's shard alone
+        self._made_one = False  # in this iteration, a backward left a spoiled gradient...
+        self._was_given_one = False  # ...and had begun with one
         self.gradients.followers.append(self._follow)
 
     def inherit(self, earlier: NonfiniteGradients) -> None:
@@ -56,6 +64,11 @@ class NonfiniteGradients(Check):
         outer = backward.outer
         if outer is not None and outer.is_read and outer.event in self._gathering:
             self._gathering[outer.event].nested[outer.running_node()] = evidence
+        own = self.own.watch(backward)
+        if own is not None:
+            evidence.leaves = own
+            evidence.is_watched = self._was_watched = True
+            self._is_sharded = self.own.is_sharded(backward)
         nodes = backward.graph.nodes
         hook = self._hook
         backward.node_hooks += [
@@ -97,8 +110,13 @@ class NonfiniteGradients(Check):
             by_input = dict(zip(map(id, backward.arguments.inputs), backward.results, strict=False))
             grads = [by_input.get(id(variable)) for variable in graph.variables]
             reading = backward.event.reading
+        if evidence.is_watched:  # `.grad` no longer shows what this rank computed
+            self._are_checked = False
+            self._asked = {}
+            self._conclude(backward, evidence, [answer for _, answer in evidence.leaves.values()], reading)
+            return
         answers = self.readout.finite_each(grads)
-        if accumulates and (answers is not None or has_none(grads)):  # FSDP moves gradients elsewhere
+        if accumulates and (answers is not None or has_none(grads)):  # a hook may have moved gradients elsewhere
             self._are_checked = False
         if answers is None:
             return
@@ -110,16 +128,24 @@ class NonfiniteGradients(Check):
             entries = zip(backward.leaves, grads, answers, strict=True)
             asked = [(leaf.record, grad, answer) for leaf, grad, answer in entries if not isinstance(answer, bool)]
             self._asked = {record: (stamp_of(grad), answer) for record, grad, answer in asked if record}
+        self._conclude(backward, evidence, answers, reading)
+
+    def _conclude(
+        self, backward: RunningBackward, evidence: Evidence, answers: list[Finite], reading: events.Reading
+    ) -> None:
+        graph = backward.graph
         evidence.seeds = self.readout.finite(backward.arguments.grad_outputs)
         if backward.event.watched:
             evidence.tampered = {number for number, op in enumerate(graph.ops) if op and op.observers}
             evidence.tampered.update(itertools.compress(graph.accumulators, map(has_gradient_hooks, graph.variables)))
-        self.readout.later(self._keep, evidence, answers, reading, accumulates)
+        self.readout.later(self._keep, evidence, answers, reading, backward.arguments.accumulate_grad)
 
     def _keep(self, evidence: Evidence, answers: list[Finite], reading: events.Reading, accumulates: bool) -> None:
         if all(map(is_finite, answers)):
             evidence.leaves = {}
             return
+        self._was_given_one |= not self._made_one and not is_finite(evidence.seeds)
+        self._made_one = True
         if accumulates:  # a gradient that was spoiled before is no evidence
             spoiled = self._kept.spoiled
             evidence.leaves = {number: entry for number, entry in evidence.leaves.items() if entry[0] not in spoiled}
@@ -165,6 +191,8 @@ class NonfiniteGradients(Check):
             return
         pairs = zip(parameters, answers or (), strict=False)
         spoiled = [parameter for parameter, answer in pairs if not is_finite(answer)]
+        if not spoiled and self._is_sharded and isinstance(update, events.Step) and not self.gradients.was_touched:
+            spoiled = [each for each in (*parameters, *update.elsewhere) if each in self._kept.spoiled]
         if not spoiled:
             self._kept.release(parameters, update.serial)
             return
@@ -173,14 +201,33 @@ class NonfiniteGradients(Check):
             self.context.emit(_TOO_MANY)
         # After an update by hand, those of the other parameters are still to come.
         self.values.is_spoiled = isinstance(update, events.Step) and not update.skipped
-        self.context.emit(events.NonfiniteGradient(update, spoiled, *(origin or (None, ""))))
+        event = events.NonfiniteGradient(update, spoiled, *(origin or (None, "")))
+        if has_other_ranks():
+            event.other_rank = self._other_rank(event.origin)
+        self.context.emit(event)
+
+    def _other_rank(self, origin: events.Operation | None) -> str:
+        """Say how well it is known that the NaN came from another rank."""
+        if origin is not None:
+            return "probable" if TorchPart.DISTRIBUTED in origin.stack.line.code.torch_parts else ""
+        if self._made_one or self._kept.spoiled:
+            return "probable" if self._was_given_one else "possible"
+        if self.gradients.was_exchanged:  # by the program's own code, which may also have changed the gradients
+            return "probable"
+        if self._was_watched:
+            return "probable" if self.gradients.was_touched else "seen"
+        return "possible"
+
+    def _end_evidence(self) -> None:
+        self._kept.end_iteration()
+        self._made_one = self._was_given_one = False
 
     def end_iteration(self) -> None:
         if self.gradients.holding <= self.gradients.stepped and not self._kept.spoiled:
             self._are_checked = True
             self.gradients.was_touched = False
         self._asked = {}
-        self.readout.later(self._kept.end_iteration)
+        self.readout.later(self._end_evidence)
 
 
 hide_from_compiler(NonfiniteGradients._hook.__code__, callees_too=True)

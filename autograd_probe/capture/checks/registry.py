@@ -7,7 +7,9 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.checks import (
     ddp,
+    digests,
     failed_backward,
+    foreign_updates,
     frozen_weights,
     history,
     measure,
@@ -49,6 +51,8 @@ CHECKS: list[type[Check]] = [
     frozen_weights.FrozenWeights,
     stale_casts.StaleCasts,
     restored_weights.RestoredWeights,
+    foreign_updates.ForeignUpdates,
+    digests.Digests,
     ddp.DdpFaults,
     retention.Retention,
     scaler_faults.ScalerFaults,

@@ -5,6 +5,7 @@ A write to such a parameter may train it, or only put back a saved copy, as the 
 
 from __future__ import annotations
 
+import functools
 import weakref
 
 from autograd_probe import events
@@ -34,10 +35,11 @@ class RestoredWeights(Check):
 
     def before_step(self, update: Update) -> None:
         unowned = []
+        fingerprint_once = functools.cache(fingerprint)  # a whole model may lie in one flat storage
         while self._waiting:
             leaf = self._waiting.pop()
             if leaf.record and leaf.storage and not leaf.record.owners:
-                self._first[leaf] = fingerprint(leaf.storage), update.event.stack
+                self._first[leaf] = fingerprint_once(leaf.storage), update.event.stack
                 unowned.append(leaf)
         if unowned:
             self._note_untrained(unowned)
@@ -52,9 +54,10 @@ class RestoredWeights(Check):
         self.context.emit(events.Untrained(untrained))
 
     def end_block(self) -> None:
+        fingerprint_once = functools.cache(fingerprint)
         for leaf, (first, stack) in self._first.items():
             if leaf.record and leaf.storage and leaf.storage.writes and not leaf.record.owners:
-                change = difference(first, fingerprint(leaf.storage), self.readout)
+                change = difference(first, fingerprint_once(leaf.storage), self.readout)
                 self.readout.later(self._judge, leaf.record, stack, change)
         self.readout.fetch()  # a device has already been settled, and no later moment would ask it
 

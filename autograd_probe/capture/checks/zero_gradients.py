@@ -101,7 +101,7 @@ class ZeroGradients(Check):
             for (leaf, parameter, grad), numbers in zip(wanted, found, strict=True):
                 if numbers is not None:
                     self._asked.add(leaf)
-                    asked.append((leaf, parameter, is_partial(grad)))
+                    asked.append((leaf, parameter, leaf.is_flat_shard or is_partial(grad)))
                     read.append(numbers)
                 elif grad.numel() and not grad.is_sparse:  # a sparse one may just have no entries
                     unread.append(parameter)

@@ -18,6 +18,7 @@ from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.capture.state.sites import stack_at
 from autograd_probe.capture.tracking.arrivals import GradientArrivals
 from autograd_probe.capture.tracking.op_records import OpRecords
+from autograd_probe.source.lines import TorchPart
 
 
 class Engine(Part):
@@ -36,6 +37,8 @@ class Engine(Part):
         self.iterations.end_hand_updates()
         thread = self.thread
         stack = stack_at(frame, thread.module_call)
+        if stack.passes(TorchPart.DRY_RUN):
+            return None
         if self.context.may_sleep and thread.backward is None:
             self.context.emit(events.Form(stack, next_sequence_number() - thread.first_new_node))
         return RunningBackward(stack, engine_arguments(args, kwargs), thread.backward, dict(vars(thread)))

@@ -14,6 +14,7 @@ from autograd_probe.capture.state.part import Part, guarded
 from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.sites import stack_at
 from autograd_probe.capture.tracking.cuts import Cuts
+from autograd_probe.source.lines import TorchPart
 
 
 class Construction(Part):
@@ -28,6 +29,8 @@ class Construction(Part):
         stack = stack_at(frame, self.thread.module_call)
         if result.requires_grad:
             self.tensors.leaf(result).created = stack
+        if stack.passes(TorchPart.SHARDING):  # it puts its shards into the modules without telling any hook
+            self.tensors.leaf(result).attached = events.Change(stack, next_serial())
         if stack.line.function == "__deepcopy__":
             self.cuts.rewrapped(source, result, stack, "deepcopy", "copy")
         else:

@@ -105,11 +105,17 @@ class HandUpdates(Part):
             self.context.emit(update)
             self.checks.after_hand_update(update, tensor)
             self.context.has_open_hand_updates = True
-        elif leaf.record not in self._follows_trained:
+        elif leaf.record not in self._follows_trained or leaf.record in self.gradients.ever_copied:
             sources = self.tensors.parameters_in(value.leaf_mask & ~leaf.leaf_mask)
             if any(parameter.owners for parameter in sources):
-                self._follows_trained.add(leaf.record)
+                self._note_follower(leaf.record)
             self.context.emit(events.Overwritten(leaf.record, sources))
+
+    def _note_follower(self, parameter: events.Parameter) -> None:
+        """The sinks need to hear of an average only once, but of each step that comes back from a master copy."""
+        self._follows_trained.add(parameter)
+        if not parameter.owners and parameter in self.gradients.ever_copied and parameter in self.gradients.holding:
+            self.gradients.note_step([parameter])
 
     # `tensor.data = value`
 

@@ -1,6 +1,7 @@
 """Follows calls of an optimizer's `step`, with their closures, and the steps that a GradScaler skips.
 
-The mode is off inside a step, whose operations would only cost time, and on again inside its closure.
+The mode is off inside a step, whose operations would only cost time, and on again inside its closure. It stays on
+in the step of a wrapper, which copies gradients to master weights for another step inside it.
 """
 
 from __future__ import annotations
@@ -53,9 +54,16 @@ class Steps(Part):
         known.version = None
         if not self.context.is_recording:
             return None
-        step.mode_depth = remove_mode(self.context.mode)
+        if outer is not None and outer.is_wrapper:  # this step stands for that one
+            outer.is_announced = True
+            if outer.optimizer is not optimizer:
+                self.optimizers.record_of(outer.optimizer).is_inner = True
         is_positional = len(args) > 1
         closure = args[1] if is_positional else kwargs.get("closure")
+        if not callable(closure) and self.updates.may_be_wrapper(optimizer):
+            step.is_wrapper = step.is_in_closure = True  # all of it is followed, as a closure is
+            return None
+        step.mode_depth = remove_mode(self.context.mode)
         if not callable(closure):
             self.updates.announce(step)
             return None

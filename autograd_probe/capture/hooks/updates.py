@@ -18,7 +18,7 @@ from autograd_probe.capture.internals.tensors import grad_of, versions_of
 from autograd_probe.capture.naming.optimizers import Optimizers
 from autograd_probe.capture.state.deposits import has_none
 from autograd_probe.capture.state.part import Part, without_gc
-from autograd_probe.capture.state.provenance import next_serial
+from autograd_probe.capture.state.provenance import Leaf, next_serial
 from autograd_probe.capture.state.running import RunningStep, Update
 from autograd_probe.capture.tracking.arrivals import GradientArrivals
 from autograd_probe.capture.tracking.gradients import Gradients
@@ -40,7 +40,11 @@ class Updates(Part):
         record, tensors, leaves = self.optimizers.describe(step.optimizer)
         self.arrivals.collect(tensors)
         found = list(map(grad_of, tensors))
-        self.gradients.reconcile(record.parameters, found)
+        empty: list[Leaf] = []
+        if self.tensors.flats:
+            found, empty = self.arrivals.flat_shards.reconcile(tensors, leaves)
+        else:
+            self.gradients.reconcile(record.parameters, found)
         event = events.Step(record, step.stack, next_serial(), record.parameters, again=step.is_announced)
         if has_none(found):
             has_grad = [grad is not None for grad in found]
@@ -49,6 +53,8 @@ class Updates(Part):
             event.parameters = list(itertools.compress(record.parameters, has_grad))
             tensors = list(itertools.compress(tensors, has_grad))
             leaves = list(itertools.compress(leaves, has_grad))
+        if self.tensors.flats:
+            self.arrivals.flat_shards.complete(event, empty)
         if not all(map(_requires_grad, tensors)):
             event.idle_frozen = self._idle_frozen(event.parameters, tensors)
         self._note_scaler(event, found_inf_of(step.optimizer), is_skipped)
@@ -58,6 +64,8 @@ class Updates(Part):
         step.is_announced = True
         if not event.skipped:
             self.gradients.note_step(event.parameters)
+            if event.elsewhere:
+                self.arrivals.flat_shards.after_step(event, empty)
             step.update = update._replace(grads=[])  # a step that frees its gradients gets their memory back
             step.versions = versions_of(tensors)
             step.saved_gradients = self.writes.saved_gradients(update.grads)
@@ -74,6 +82,15 @@ class Updates(Part):
         if is_skipped or overflow > 0:
             event.skipped = True
             event.scale = scale if self.thread.scaler else math.inf
+
+    def may_be_wrapper(self, optimizer: Optimizer) -> bool:
+        """An optimizer of master weights may copy the model's gradients only inside its step, and so has none yet."""
+        if is_torchs(type(optimizer)):
+            return False
+        if any(tensor.grad is not None for group in optimizer.param_groups for tensor in group["params"]):
+            return False
+        self.optimizers.describe(optimizer)
+        return any(not parameter.owners and not parameter.is_input for parameter in self.gradients.holding)
 
     def note_use_before_closure(self, optimizer: Optimizer) -> None:
         """A step such as SAM's uses the gradients that it finds, and then calls the closure for new ones."""

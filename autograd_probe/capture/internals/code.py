@@ -22,8 +22,10 @@ _PARTS = {
     "torch._functorch._aot_autograd": TorchPart.COMPILED_RUNTIME,
     "torch._tensor_str": TorchPart.PRINTING,
     "torch.amp.grad_scaler": TorchPart.GRAD_SCALER | TorchPart.GRADIENT_UPKEEP,
-    "torch.distributed.fsdp": TorchPart.GRADIENT_UPKEEP,
+    "torch.distributed": TorchPart.DISTRIBUTED,
+    "torch.distributed.fsdp": TorchPart.SHARDING | TorchPart.GRADIENT_UPKEEP,
     "torch.distributed.fsdp.sharded_grad_scaler": TorchPart.GRAD_SCALER,
+    "torch.distributed.tensor": TorchPart.SHARDING,
     "torch.nn": TorchPart.NN,
     "torch.nn.modules.activation": TorchPart.LAYER_WITH_INPLACE,
     "torch.nn.modules.dropout": TorchPart.LAYER_WITH_INPLACE,
@@ -44,6 +46,7 @@ def _code_within(function: Any) -> list[CodeType]:
 
 
 _STATE_DICT = _code_within(nn.Module.state_dict)
+_DRY_RUNS = ("_forward_metadata_inference", "_backward_metadata_inference")
 _SEQUENTIAL = nn.Sequential.forward.__code__
 _SCALE_LOSS = _code_within(torch.amp.GradScaler.scale)
 
@@ -66,6 +69,8 @@ def parts_of_torch(code: CodeType, namespace: dict[str, Any]) -> TorchPart:
         parts |= TorchPart.SEQUENTIAL
     if "torch.distributions" in packages and code.co_name == "sample":
         parts |= TorchPart.SAMPLING
+    if "torch.distributed.pipelining" in packages and code.co_name in _DRY_RUNS:
+        parts |= TorchPart.DRY_RUN
     return parts
 
 

@@ -25,6 +25,7 @@ class Role(enum.Enum):
     # Functions that don't compute from their arguments' values as the others do
     FACTORY = enum.auto()  # zeros_like, tensor
     ESCAPE = enum.auto()  # item, numpy
+    COLLECTIVE = enum.auto()  # all_gather, send
     SPECIAL = enum.auto()  # .grad, requires_grad_, register_hook
 
 
@@ -110,6 +111,11 @@ REDUCING_COLLECTIVES = _names("""
     reduce_scatter reduce_scatter_ reduce_scatter_single reduce_scatter_tensor reduce_scatter_tensor_coalesced
     _reduce_scatter_base _reduce_scatter_base_
 """)
+# These fill other tensors than they send: their first argument, or for gather the second.
+FILLING_COLLECTIVES = _names("""
+    all_gather all_gather_single all_gather_into_tensor all_gather_coalesced gather scatter reduce_scatter
+    reduce_scatter_single reduce_scatter_tensor all_to_all all_to_all_single
+""")
 
 
 class Kind:
@@ -126,7 +132,8 @@ class Kind:
         self.is_arithmetic = role in (Role.SUM, Role.SCALE, Role.JOIN, Role.ASSIGN)
         self.is_criterion = torch_name in _CRITERIA
         self.takes_target = self.is_criterion and torch_name not in _CRITERIA_OF_SEVERAL_INPUTS  # after its input
-        self.takes_indices = self.stem in _INDEXING  # any of its tensors of integers or booleans may be an index
+        # Any of its tensors of integers or booleans may be an index. `dist.gather` only shares a name with such a one.
+        self.takes_indices = self.stem in _INDEXING and role is not Role.COLLECTIVE
         self.reads_only_first = torch_name in _TAKING_ONLY_A_DESCRIPTION
         self.only_reads = torch_name in _ONLY_READING  # unless it is given `out=` or `inplace=True`
         # Torch's convention for names, which libraries follow too
@@ -135,6 +142,7 @@ class Kind:
         computes = role not in (Role.ASSIGN, Role.FACTORY, Role.ESCAPE, Role.SPECIAL) and not self.is_inplace
         self.is_repeatable = computes and bool(torch_name)  # its arguments' kinds decide whether it writes
         self.is_foreach = torch_name.startswith("_foreach_")
+        self.is_collective = role is Role.COLLECTIVE
 
     @functools.cached_property
     def has_plain_form(self) -> bool:
@@ -183,6 +191,8 @@ def _kind_of(function: Any) -> Kind | None:
         return Kind(name)
     if name in _DESCRIBING:
         return None
+    if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+        return Kind(name, name, Role.COLLECTIVE)
     return torch_kind(name)
 
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autograd_probe import events
+from autograd_probe.capture.internals.distributed import flat_parameter_of
 from autograd_probe.capture.internals.modules import (
     WRAPPER_KEYS,
     has_fast_path,
@@ -25,6 +26,7 @@ from autograd_probe.capture.internals.modules import (
 )
 from autograd_probe.capture.naming import frames, variables
 from autograd_probe.capture.naming.directory import Directory
+from autograd_probe.capture.naming.flat_pieces import FlatPieces
 from autograd_probe.capture.naming.parameter_records import ParameterRecords, rename_below
 from autograd_probe.capture.naming.private_names import public_name
 from autograd_probe.capture.naming.trees import family, holds, members_of, parameters_of
@@ -53,6 +55,7 @@ class KnownModule:
 class Names(Part):
     parameters: ParameterRecords
     directory: Directory
+    flat_pieces: FlatPieces
 
     def setup(self) -> None:
         self.modules: dict[int, KnownModule] = {}  # by the module's id
@@ -217,7 +220,14 @@ class Names(Part):
             if is_outermost_container:
                 own_name = own_name or self._variable_names.get(id(child))
             self._adopt(child, own_name or record.name + suffix, record, seen).registered = is_registered
+        flat = flat_parameter_of(module)
+        if flat is not None:
+            self.flat_pieces.name(flat, self._record_of)
         return record
+
+    def _record_of(self, module: nn.Module) -> events.Module | None:
+        known = self.known(module)
+        return known.record if known else None
 
     def _register(self, module: nn.Module, name: str, parent: events.Module | None) -> KnownModule:
         old = self._by_name.get(name)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
+from collections.abc import Container
 
 from torch import Tensor
 
+from autograd_probe import events
 from autograd_probe.capture.internals.tensors import address_of, safe_version_of
 from autograd_probe.capture.state.plan import Arrivals, Plan
 from autograd_probe.capture.state.provenance import Leaf
@@ -31,6 +33,13 @@ class Deposits:
         """Return what has arrived for these tensors, in the middle of the backward."""
         awaited = self._still_awaited()
         return self._arrived([key for key in map(id, tensors) if key in awaited], is_completed=False)
+
+    def handed_on(self, parameters: Container[events.Parameter | None]) -> Arrivals:
+        """Return what FSDP has moved to these parameters' shards, in the middle of the backward."""
+        leaves = self._leaves
+        awaited = self._still_awaited().items()
+        keys = [key for key, at in awaited if leaves[at].is_unsharded and leaves[at].record in parameters]
+        return self._arrived(keys, is_completed=True)
 
     def remaining(self, grads: list[Tensor | None], is_completed: bool) -> Arrivals:
         """Return all the rest, once the backward has ended."""

@@ -18,6 +18,7 @@ from autograd_probe.capture.state.op import OP, Op
 
 Result = tuple[int, int | None]  # a node's number, and which of its results
 Edge = tuple[Node, int]  # as in `next_functions`
+STAND_INS = "autograd_probe.stand_ins"  # in a node's metadata: for each result, the node to go to instead
 
 
 class Graph:
@@ -192,6 +193,8 @@ def behind_passing(node: Node, output_number: int) -> Node:
 def edge_behind_passing(node: Node, output_number: int) -> Edge:
     """Follow one result of a node back through Functions that only pass their arguments on."""
     while node is not None and type(node) is not ACCUMULATE_GRAD:
+        if STAND_INS in node.metadata:  # see `flat_parameters.py`
+            return node.metadata[STAND_INS][output_number], 0
         op = node.metadata.get(OP)
         if op is None or not op.passed_on or op.is_compiled:
             break

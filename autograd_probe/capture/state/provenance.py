@@ -133,6 +133,7 @@ class Leaf(Provenance):
     module_was_asked = False
     frames_were_searched = False
     is_unsharded = False  # it stands in for a module's parameter during the forward, as FSDP's gathered tensors do
+    is_flat_shard = False  # FullyShardedDataParallel has flattened it, so it may be a part of a parameter, or empty
 
     # What the program did to it
     created: Stack | None = None  # the line that made it require grad

@@ -69,6 +69,7 @@ class RunningBackward:
     deposits: Deposits | None = None
     first_node: int = 0  # the sequence number of the first node that create_graph=True will make
     has_inserted_mode: bool = False
+    continues_another: bool = False  # it starts from the gradient that an earlier backward left, and has its terms
     node_hooks: list[RemovableHandle] = field(default_factory=list)  # removed when it ends
     # Each write comes with a `readout.Magnitude`, which is 1 if the saved values really differ.
     untracked_writes: list[tuple[events.UntrackedWrite, Any]] = field(default_factory=list)
@@ -111,6 +112,7 @@ class RunningStep:
     mode_depth: int | None = None  # where the mode was before the step took it off
     is_in_closure: bool = False
     is_announced: bool = False
+    is_wrapper: bool = False  # it found no gradient, and may be about to fetch some for a step inside it
     update: Update | None = None  # while the optimizer applies it
     versions: list[int] = field(default_factory=list)  # of the update's tensors before that
     saved_gradients: Versions = field(default_factory=list)

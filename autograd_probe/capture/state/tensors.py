@@ -17,8 +17,16 @@ from torch.nn import Parameter
 
 from autograd_probe import events
 from autograd_probe.capture.internals.nodes import ACCUMULATE_GRAD, Node, grad_fn_of
-from autograd_probe.capture.internals.tensors import address_of, base_of, has_own_dispatch, sparse_values, unprofiled
+from autograd_probe.capture.internals.tensors import (
+    address_of,
+    base_of,
+    has_own_dispatch,
+    is_flat_shard,
+    sparse_values,
+    unprofiled,
+)
 from autograd_probe.capture.state.deep_graphs import DEEP
+from autograd_probe.capture.state.flat_parameters import FlatParameter
 from autograd_probe.capture.state.graph import Graph
 from autograd_probe.capture.state.masks import indices
 from autograd_probe.capture.state.op import OP, Op
@@ -36,6 +44,8 @@ class Tensors:
         self.generation = 0  # rises with each new leaf or name, after which lists of leaves may be out of date
         self.parameter_count = 0  # of those that it has ever met
         self.touched: set[StorageRecord] | None = None  # if asked for: the storages that get a provenance or a write
+        self.flats: dict[int, FlatParameter] = {}  # FullyShardedDataParallel's, by the tensor's id
+        self.flat_of: dict[events.Parameter, events.Parameter] = {}  # for each piece that no optimizer can own
         self._storages: dict[int, StorageRecord] = {}  # by the storage's id
         self._leaves: dict[int, Leaf] = {}  # by the tensor's id
         self._leaves_by_bit: list[Leaf] = []
@@ -108,7 +118,7 @@ class Tensors:
 
     def _leaf_without_storage(self, tensor: Tensor) -> Leaf | None:
         leaf = self._leaves.get(id(tensor))
-        if leaf is not None and leaf.storage is None and self.storage(tensor) is None:
+        if leaf is not None and leaf.storage is None and (self.storage(tensor) is None or is_flat_shard(tensor)):
             return leaf
         return None
 
@@ -194,6 +204,8 @@ class Tensors:
             # Asking a view for its grad_fn can rebuild it, or raise; its base came from the same place.
             base = base_of(tensor)
             if base is not None and base.requires_grad:
+                if self.flats and id(base) in self.flats and is_flat_shard(base):
+                    return self.flats[id(base)].provenance_of(tensor, base)
                 tensor = base
             node = grad_fn_of(tensor)
             if node is None:

@@ -14,7 +14,7 @@ from autograd_probe.capture.internals import functions
 from autograd_probe.capture.internals.functions import Role
 from autograd_probe.capture.internals.nodes import grad_fn_of
 from autograd_probe.capture.internals.tensors import base_of
-from autograd_probe.capture.state.arguments import is_differentiable
+from autograd_probe.capture.state.arguments import is_differentiable, tensors_in
 from autograd_probe.capture.state.masks import union, without
 from autograd_probe.capture.state.op import NO_BACKWARDS, OP, Op
 from autograd_probe.capture.state.part import Part
@@ -62,6 +62,9 @@ class Cuts(Part):
         if call.kind.role is Role.ESCAPE:
             self._escape(call)
             return
+        if call.kind.is_collective:
+            self._note_collective(call)
+            return
         outputs = [tensor for tensor in (*results, *written) if not tensor.requires_grad]
         made = None
         if call.kind.is_factory:
@@ -90,6 +93,17 @@ class Cuts(Part):
                 self._overwrite(tensor, made, call)
             elif made is not None and (made.cuts or not _is_among(tensor, call.inputs)):
                 self.tensors.remember(tensor, made)
+
+    def _note_collective(self, call: RunningOp) -> None:
+        """A collective fills plain tensors. Their versions don't show that, since it may not have run yet."""
+        if not call.sources:
+            return
+        filled = [tensor for tensor in _filled_by(call) if not tensor.requires_grad]
+        made = self._derived(call, filled, "collective")
+        if made.gradients:
+            self.gradients.note_sent(made.gradients)
+        for tensor in filled:
+            self._overwrite(tensor, copy.copy(made), call)
 
     def _derived(self, call: RunningOp, outputs: list[Tensor], kind_of_cut: str = "") -> Detached:
         """Return the provenance of a result without history. The call is a cut if an input had one."""
@@ -158,7 +172,10 @@ class Cuts(Part):
         kind = kind or _KIND_OF_CUT.get(call.kind.torch_name, "discrete")
         from_many = _takes_list(call)
         cut = CutPoint(kind, call.stack, name, behind.leaf_mask, behind.nearest_parameter, from_many=from_many)
-        if kind == "discrete":
+        if kind == "collective" and not torch.is_grad_enabled() and self.thread.grad_off:
+            switch, switched_off_at = self.thread.grad_off[-1]
+            return cut._replace(later=(CutPoint(switch, switched_off_at, name, 0),))
+        if kind in ("discrete", "collective"):
             return cut
         tensor = call.inputs[0]
         if not tensor.requires_grad or base_of(tensor) is not None:
@@ -324,6 +341,15 @@ def _arrived(escaped: Detached, way: Way) -> Detached:
     if way is Way.CHOICE:
         arrived.cuts = demoted(arrived.cuts, Standing.MOOT)
     return arrived
+
+
+def _filled_by(collective: RunningOp) -> list[Tensor]:
+    name = collective.kind.torch_name
+    if name not in functions.FILLING_COLLECTIVES:
+        return []
+    if name == "gather":
+        return collective.inputs[1:]
+    return tensors_in(collective.args[:1])
 
 
 def _are_discrete(outputs: list[Tensor]) -> bool:

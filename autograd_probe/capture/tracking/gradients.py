@@ -9,6 +9,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.internals.tensors import safe_version_of
 from autograd_probe.capture.state.deposits import has_none
+from autograd_probe.capture.state.masks import union
 from autograd_probe.capture.state.op import Op
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import MOST_READINGS, Detached, Leaf, Provenance, Readings, StorageRecord
@@ -32,12 +33,16 @@ class Gradients(Part):
         self.used_up: set[events.Parameter] = set()  # nothing has come to their `.grad` since a step applied it
         self.followers: list[Callable[[Change], None]] = []  # checks that are told of each change before the sinks
         self.was_touched = False  # the program has written to a `.grad`, or used one in the middle of a backward
+        self.was_exchanged = False  # the program has passed gradients to a collective since the latest backward
+        self.sent_mask = 0  # the leaves whose gradient it has ever passed to one
+        self.ever_copied: set[events.Parameter] = set()  # their gradient has gone into another's `.grad`
         self._left_between_blocks: dict[events.Parameter, Stamp] = {}
         self._looked_at: set[events.Parameter] = set()
         self._used_mask = 0  # the leaves whose gradient has been used since the latest backward
 
     def begin_reading(self, reading: events.Reading) -> None:
         self.reading = reading
+        self.was_exchanged = False
         self._used_mask = 0
 
     def note_deposit(self, parameters: list[events.Parameter]) -> None:
@@ -61,6 +66,9 @@ class Gradients(Part):
         """These gradients have become None or zeros; at an unknown line, if `stack` is None."""
         if not parameters and not by:
             return
+        if self.tensors.flat_of:  # the pieces of a flat parameter have no `.grad` of their own
+            flats = set(parameters)
+            parameters = parameters + [piece for piece, flat in self.tensors.flat_of.items() if flat in flats]
         self.holding.difference_update(parameters)
         self.stepped.difference_update(parameters)
         if self._left_between_blocks:
@@ -86,7 +94,11 @@ class Gradients(Part):
         self.holding.add(leaf.record)
         self.used_up.discard(leaf.record)
         self._used_mask &= ~leaf.leaf_mask
-        self._announce(events.Assigned(leaf.record, self.ingredients(sources, leaf), adds))
+        ingredients = self.ingredients(sources, leaf)
+        for _, parameters in ingredients:
+            if parameters != [leaf.record]:
+                self.ever_copied.update(parameters)
+        self._announce(events.Assigned(leaf.record, ingredients, adds))
 
     def ingredients(self, sources: Readings | None, target: Leaf) -> events.Ingredients:
         """Return the gradients that went into a value for this leaf.
@@ -231,6 +243,11 @@ class Gradients(Part):
         if newly_used:
             self._used_mask |= newly_used
             self.context.emit(events.Read(self.tensors.parameters_in(newly_used), self.reading))
+
+    def note_sent(self, gradients: Readings) -> None:
+        """These went into a collective, which may change them without moving their version."""
+        self.was_touched = self.was_exchanged = True
+        self.sent_mask |= union(gradients.values())
 
     def is_use(self, call: RunningOp, outputs: list[Tensor]) -> bool:
         """Note and say whether the call uses its gradients. Taking an alias, or changing one in place, is no use."""

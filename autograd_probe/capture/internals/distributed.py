@@ -1,0 +1,63 @@
+"""What the probe knows of `torch.distributed`. Nothing here imports a part of it, or starts a collective."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from autograd_probe.capture.internals.nodes import ACCUMULATE_GRAD, Node, safe_grad_fn_of
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+# FullyShardedDataParallel joins the parameters of a unit into one flat parameter, and computes with views of that.
+
+
+class Piece(NamedTuple):
+    """One of the parameters that went into a flat one."""
+
+    module: nn.Module
+    key: str
+    shape: torch.Size
+
+
+def flat_parameter_of(module: nn.Module) -> Tensor | None:
+    """Return the flat parameter if the module is a FullyShardedDataParallel that has one."""
+    if isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())):
+        return getattr(vars(module).get("_handle"), "flat_param", None)
+    return None
+
+
+def pieces_of(flat: Any) -> list[Piece | None]:
+    """Return what each result of the flat parameter's `split` stands for. None is padding."""
+    pieces: list[Piece | None] = []
+    places = zip(flat._param_infos, flat._shapes, strict=True)
+    for is_padding in flat._is_padding_mask:
+        if is_padding:
+            pieces.append(None)
+        else:
+            place, shape = next(places)
+            pieces.append(Piece(place.module, place.param_name, shape))
+    return pieces
+
+
+def originals_of(flat: Any) -> list[Tensor]:
+    """Return the parameters that the optimizer gets with `use_orig_params=True`, one for each piece."""
+    return flat._params or []
+
+
+def split_behind(view: Tensor) -> tuple[Node, int] | None:
+    """For a view of a flat parameter, return the node of the `split`, and which of its results the view is from."""
+    node, result = safe_grad_fn_of(view), view.output_nr
+    while node is not None and node.next_functions:
+        child, child_result = node.next_functions[0]
+        if type(child) is ACCUMULATE_GRAD:
+            return (node, result) if type(node).__name__.startswith("SplitWithSizes") else None
+        node, result = child, child_result
+    return None
