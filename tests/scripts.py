@@ -6,6 +6,7 @@ import runpy
 import textwrap
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -30,11 +31,25 @@ class Outcome:
         return self.report.findings[0]
 
 
+@contextlib.contextmanager
+def _fresh_compiler(path):
+    """A program that compiles starts as it would in a process of its own, and leaves no setting behind."""
+    if "compile(" not in Path(path).read_text(errors="replace"):
+        yield
+        return
+    from torch._dynamo import config, reset, utils
+
+    reset()
+    utils.counters.clear()
+    with config.patch(compiled_autograd=False, capture_scalar_outputs=False):
+        yield
+
+
 def run_file(path, options):
     """With options=None there is no probe."""
     block = contextlib.nullcontext() if options is None else probe(**{"log": None, **options})
     printed, error, variables = io.StringIO(), None, {}
-    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"), _fresh_compiler(path):
         try:
             with block:
                 variables = runpy.run_path(str(path), run_name="__main__")

@@ -20,12 +20,16 @@ from autograd_probe.source.lines import Stack
 from autograd_probe.source.scopes import can_run_at
 from autograd_probe.source.syntax import Tree, call_at
 
+COMPILED_GRAPH = "CompiledFunction"  # the name of its node, and of its operation as a whole
 STEPS_LAST = "if each loss is meant for the optimizer that steps after it, say so with inputs=, and step after the last"
 
 
 def repairs_without_step(failure: events.Freed, shared: events.Reuse) -> list[Advice]:
     """No step came between the backwards, so only the optimizers tell what each loss is for."""
     earlier, later = shared.earlier, failure.backward
+    if _share_only_a_compiled_graph(failure, shared):
+        summed, *_ = _trained_together(failure, shared, condition="")
+        return [summed, f"or {_compile_apart(failure, shared)}"]
     first_reach, second_reach = _owners(reached(earlier)), _owners(reached(later))
     first_own, second_own = _owners(shared.earlier_parameters), _owners(shared.own_parameters)
     optimizers = first_reach | second_reach
@@ -53,6 +57,8 @@ def repairs_without_step(failure: events.Freed, shared: events.Reuse) -> list[Ad
 def repairs_after_step(program: Program, failure: events.Freed, shared: events.Reuse) -> list[Advice]:
     """A step came between the backwards. Which parameters it changed tells what the first loss is for."""
     earlier, later = shared.earlier, failure.backward
+    if _share_only_a_compiled_graph(failure, shared):
+        return [_compile_apart(failure, shared)]
     owners = _owners(shared.below)
     if not any(program.stepped_since(earlier.serial, owner) for owner in owners):
         return [_first_loss_kept_out(program, failure, shared)]
@@ -69,6 +75,22 @@ def repairs_after_step(program: Program, failure: events.Freed, shared: events.R
     if None not in reordered:
         repairs.append(placed(f"or, {STEPS_LAST}", *reordered))
     return repairs
+
+
+def _share_only_a_compiled_graph(failure: events.Freed, shared: events.Reuse) -> bool:
+    """Uncompiled, two losses that reach different parameters would each have had a graph of their own."""
+    if shared.maker is None or shared.maker.name != COMPILED_GRAPH:
+        return False
+    first, second = reached(shared.earlier), reached(failure.backward)
+    return bool(first and second) and first.isdisjoint(second)
+
+
+def _compile_apart(failure: events.Freed, shared: events.Reuse) -> str:
+    first, second = (sorted(reached(each), key=lambda p: p.name) for each in (shared.earlier, failure.backward))
+    return (
+        f"compile {summary(first)} and {summary(second)} separately: they share nothing but the compiled graph on "
+        f"{where(stack_of(shared.maker), failure.stack)}, and a backward frees all of that"
+    )
 
 
 def steps_put_off(

@@ -12,6 +12,7 @@ _OPERATION_NAMES = {
     "__setitem__": "an indexed assignment",
     "__getitem__": "indexing",
     "data": "an assignment to .data",
+    "CompiledFunction": "a compiled graph",
 }
 _LONGEST_RECEIVER = 40
 

@@ -97,6 +97,7 @@ class Recorder:
         if is_interrupted:
             context.is_sound = False
         try:
+            self._parts[IterationEnds].end_compiled_steps()
             self.settle()
             if context.is_recording and context.sinks == [sink]:
                 self._parts[Checks].end_block()

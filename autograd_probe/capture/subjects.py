@@ -63,7 +63,8 @@ class Subjects(Part):
 
 
 def _name_loss(name: str, loss: Tensor) -> Stack:
-    op: Op | None = grad_fn_of(loss).metadata.get(OP)
+    whole: Op | None = grad_fn_of(loss).metadata.get(OP)
+    op = whole and whole.of_result(loss.output_nr)
     if op is None or op.stack is None:
         raise ValueError(f"name({name}=...): this loss was computed outside the block")
     op.chosen_name = name

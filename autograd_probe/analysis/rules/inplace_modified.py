@@ -7,6 +7,7 @@ from autograd_probe.analysis import error_paths
 from autograd_probe.analysis.inplace_repairs import repair_for_layer, repairs_for_step, repairs_for_write
 from autograd_probe.analysis.repairs import Advice
 from autograd_probe.analysis.rule import Rule
+from autograd_probe.analysis.shared_forward import COMPILED_GRAPH
 from autograd_probe.analysis.sites import called_from, operation_site, present, site, stack_of, where
 from autograd_probe.analysis.timeline import Action, Mark
 from autograd_probe.analysis.wording import call_of, listed, operation_name, saved_name
@@ -52,7 +53,11 @@ class InplaceModified(Rule):
             finding.grade = "unknown"
         if saved.parameter:
             finding.parameters = [saved.parameter.name]
-        if saved.node == "CompiledFunction":
+        if saved.node == COMPILED_GRAPH and saved.operation and saved.operation.name != COMPILED_GRAPH:
+            finding.notes = [
+                "the compiled backward keeps it to recompute values from it, or for another of its results"
+            ]
+        elif saved.node == COMPILED_GRAPH:
             finding.notes = ["it was saved inside a compiled region; run once with TORCHDYNAMO_DISABLE=1 for the line"]
         elif saved.operation is None:
             by_node = f" by {saved.node}" if saved.node else ""

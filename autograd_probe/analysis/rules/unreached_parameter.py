@@ -21,6 +21,8 @@ from autograd_probe.source.dataflow import flows
 from autograd_probe.source.lines import Stack, TorchPart
 from autograd_probe.words import counted
 
+_ONLY_ZEROS = "a compiled backward gives it zeros in place of None, so weight decay and momentum still change it"
+
 
 class UnreachedParameter(Rule):
     code = "unreached-parameter"
@@ -33,9 +35,11 @@ class UnreachedParameter(Rule):
         self._cuts: dict[events.Parameter, dict[Stack | None, events.Cut]] = collections.defaultdict(dict)
         self._backwards: dict[Stack, events.Flow] = {}  # the latest flow of each line that calls backward()
         self._excluded: dict[events.Parameter, Stack] = {}  # by that backward's inputs=
+        self._given_zeros: set[events.Parameter] = set()  # by a compiled backward, so a `.grad` shows no path
 
     def on_new_flow(self, event: NewFlow) -> None:
         backward = event.backward
+        self._given_zeros.update(backward.flow.given_zeros)
         if backward.accumulates and not backward.outer and len(self._backwards) < MOST_LOSSES:
             self._backwards[backward.stack] = backward.flow
         for share in backward.flow.shares:
@@ -56,9 +60,13 @@ class UnreachedParameter(Rule):
         self._reached.update(event.parameters)
 
     def on_step(self, event: events.Step) -> None:
-        self._reached.update(event.parameters)
+        found, waiting = event.parameters, event.waiting
+        if self._given_zeros:
+            waiting = [*waiting, *(parameter for parameter in found if parameter in self._given_zeros)]
+            found = [parameter for parameter in found if parameter not in self._given_zeros]
+        self._reached.update(found)
         if not self.program.gaps.is_cut_short:  # a step after a caught error finds less than it would have
-            self._missed.update(dict.fromkeys(event.waiting, event))
+            self._missed.update(dict.fromkeys(waiting, event))
 
     def on_interrupted(self, event: events.Interrupted) -> None:
         """What a backward would have reached, had it not raised, lacks no path."""
@@ -120,10 +128,11 @@ class UnreachedParameter(Rule):
         step = self._missed[first]
         optimizer = spelled(step.optimizer)
         owners = listed(self.program.name_of(owner) for parameter in parameters for owner in parameter.owners)
+        found = "only zeros" if first in self._given_zeros else "no gradient"
         finding = self.finding(
             "note" if may_be_idle else "warning",
             f"{owners} owns {part}, which got no gradient in {counted(self.program.clock.iterations, 'iteration')}",
-            sites=present(site(step.stack, "step", f"found no gradient for {part}")),
+            sites=present(site(step.stack, "step", f"found {found} for {part}")),
             parameters=names_of(parameters),
             help=[f"no loss is computed from {part}: use it in the forward, or else freeze or remove it"],
         )
@@ -153,6 +162,8 @@ class UnreachedParameter(Rule):
             _blame_replacement(finding, step.optimizer, unowned)
         elif may_be_idle:
             finding.notes = ["others in its container get a gradient only in some iterations, so it may just be idle"]
+        if first in self._given_zeros:
+            finding.notes = [*finding.notes, _ONLY_ZEROS]
         return finding
 
     def _blame_forgotten(

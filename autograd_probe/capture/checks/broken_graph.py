@@ -8,6 +8,7 @@ which the engine runs the nodes, to see which raise. A slot is the name under wh
 from __future__ import annotations
 
 from autograd_probe import events
+from autograd_probe.capture.checks.compiled_saves import saver_inside
 from autograd_probe.capture.checks.reused_graph import ReusedGraph
 from autograd_probe.capture.internals import derivatives, nodes
 from autograd_probe.capture.internals.errors import Modification, TorchError, modification_in
@@ -88,6 +89,13 @@ class BrokenGraph:
             node_name = self.graph.name_of(number)
             path = self.graph.path_to(number)
             terms = self.plan.terms_in(self.plan.masks[number])
+        route = self._route(path)
+        if number is not None and storage is not None and node_name == derivatives.COMPILED_REGION:
+            saver = saver_inside(self.graph, number, storage, self.names.tensors)
+            if saver is not None:
+                operation = route[-1] = saver.operation
+                slot = "result" if saver.is_result else ""
+                node_name = "" if saver.is_needed_uncompiled else node_name
         saved = describe_saved(operation, storage, shape, version_saved)
         saved.slot, saved.node = slot, node_name
         name_saved(saved, storage, self.names)
@@ -102,7 +110,7 @@ class BrokenGraph:
             write,
             dropped=write is None and storage is not None and storage.latest_dropped_write > serial,
             terms=terms,
-            route=self._route(path),
+            route=route,
             models=list(dict.fromkeys(op.module.root for op in self._ops_of(path) if op.module)),
             safe=self._safe_parameters(broken),
             reuse=ReusedGraph(self.backward, freed=False).describe(path),

@@ -15,6 +15,7 @@ from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
 from autograd_probe.capture.checks.term_gradients import measure_terms
 from autograd_probe.capture.internals import derivatives
+from autograd_probe.capture.internals.compiled_functions import is_compiled_autograd_on
 from autograd_probe.capture.internals.devices import is_capturing
 from autograd_probe.capture.internals.modes import dispatch_mode_count
 from autograd_probe.capture.internals.modules import modules_restored
@@ -67,6 +68,8 @@ class Measure(Check):
         if backward.continues_another:
             self.context.emit(_PASSED_ON)
             return "its terms can't be told apart in a gradient that is passed to backward()"
+        if is_compiled_autograd_on():
+            return "compiled autograd would compile an extra backward"
         if is_capturing():
             return "an extra backward would become a part of the CUDA graph that is being captured"
         if dispatch_mode_count():

@@ -44,6 +44,8 @@ class NonfiniteLosses(Check):
             term: [op for op in graph.ops_of(numbers) if op.stack and not op.is_loss_scaling]
             for term, numbers in backward.plan.values.items()
         }
+        for term, results in backward.plan.compiled_values.items():
+            ops_of[term] += [op.of_result(result) for number, result in results for op in graph.ops_of([number])]
         tops = [ops_of[loss][0] for loss in backward.plan.flow.roots if ops_of[loss]]
         roots = [op.finite for op in tops if op.is_scalar]
         if not roots:

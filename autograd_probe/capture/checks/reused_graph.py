@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Container, Iterable
 
 from torch import Tensor
@@ -14,6 +15,8 @@ from autograd_probe.capture.state.op import OP, BackwardMark, Op
 from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.source.lines import Origin
 from autograd_probe.source.structures import Holding
+
+CompiledResults = dict[object, set[int]]  # by the line of a compiled graph, the positions of some of its results
 
 
 class ReusedGraph:
@@ -53,6 +56,7 @@ class ReusedGraph:
         old = {each for each in plan.executed if self.earlier_mark(each)}
         new = [each for each in plan.executed if each not in old]
         crossings = self._crossings(new, old)
+        results = self._compiled_results(new, old)
         shared = {id(made) for _, made in crossings} | {id(maker)}
 
         # These terms and parameters are what would be left of the backward if the old graph were detached.
@@ -67,11 +71,11 @@ class ReusedGraph:
             link=link.described() if link else None,
             maker=maker.described(),
             first_use=mark.first_use.get((maker.stack, maker.module)),
-            names=_names_of_result(maker),
+            names=_names_of_result(maker, results),
             recurs=any(op is not maker and _line_of(op) == _line_of(maker) for op in graph.ops_of(new)),
             below=self._parameters(graph.below(number)),
             uses=list(dict.fromkeys(user.stack for user, _ in crossings if user.stack)),
-            holdings=_holdings_of_results(lambda op: id(op) in shared),
+            holdings=_holdings_of_results(lambda op: id(op) in shared, results),
             carriers=self._carriers(mark.event.serial),
             own_parameters=self._parameters(child for each in with_leaves for child in graph.children[each]),
             dependent_terms=plan.terms_in(plan.masks[number] & ~own_terms),
@@ -84,6 +88,17 @@ class ReusedGraph:
         pairs = [(ops[each], ops[child]) for each in new for child in self.graph.children[each] if child in old]
         return [(user, made) for user, made in pairs if user and made and user is not made]
 
+    def _compiled_results(self, new: Iterable[int], old: Container[int]) -> CompiledResults:
+        """A compiled graph has many results, and only some of them need be those that new nodes take."""
+        graph = self.graph
+        results: CompiledResults = collections.defaultdict(set)
+        for each in new:
+            for node, result in graph.edges_of(each):
+                op = graph.ops[graph.index[node]] if graph.index.get(node) in old else None
+                if op is not None and op.is_compiled:
+                    results[_line_of(op)].add(result)
+        return results
+
     def _carriers(self, since: int) -> list[Holding]:
         """Return what will hand a history to the next iteration, in the way that this one got it from the last.
 
@@ -91,9 +106,11 @@ class ReusedGraph:
         """
         executed = self.backward.plan.executed
         before = {each for each in executed if self.graph.serial_of(each) < since}
-        crossings = self._crossings([each for each in executed if each not in before], before)
+        since_then = [each for each in executed if each not in before]
+        crossings = self._crossings(since_then, before)
+        results = self._compiled_results(since_then, before)
         lines = {_line_of(made) for _, made in crossings if made.stack}
-        return _holdings_of_results(lambda op: op.serial > since and _line_of(op) in lines)
+        return _holdings_of_results(lambda op: op.serial > since and _line_of(op) in lines, results)
 
     def _in_earlier_graph_only(self, mark: BackwardMark) -> list[events.Parameter]:
         """Return the parameters of the layers that the earlier graph calls from a line which this graph lacks."""
@@ -112,24 +129,24 @@ def _line_of(op: Op) -> object:
     return op.stack, op.module
 
 
-def _holdings_of_results(is_sought: Callable[[Op], bool]) -> list[Holding]:
+def _holdings_of_results(is_sought: Callable[[Op], bool], results: CompiledResults) -> list[Holding]:
     def is_result(tensor: Tensor) -> bool:
-        op = _maker_of(tensor)
+        op = _maker_of(tensor, results)
         return op is not None and is_sought(op)
 
     return holdings_of(is_result)
 
 
-def _names_of_result(op: Op) -> list[str]:
+def _names_of_result(op: Op, results: CompiledResults) -> list[str]:
     """Return the names under which the user's code still holds a result of the operation, local variables first."""
     names = []
     for frame in frames.running((Origin.USER,)):
-        names += [name for name, value in frames.variables_of(frame).items() if _maker_of(value) is op]
-    names += [variable.name for variable in variables.search(Origin.USER) if _maker_of(variable.value) is op]
+        names += [name for name, value in frames.variables_of(frame).items() if _maker_of(value, results) is op]
+    names += [variable.name for variable in variables.search(Origin.USER) if _maker_of(variable.value, results) is op]
     return list(dict.fromkeys(names))
 
 
-def _maker_of(value: object) -> Op | None:
+def _maker_of(value: object, results: CompiledResults) -> Op | None:
     # The type is tested first, since isinstance() may run the code of an object that is no tensor.
     if not issubclass(type(value), Tensor) or not isinstance(value, Tensor) or not value.requires_grad:
         return None
@@ -137,4 +154,6 @@ def _maker_of(value: object) -> Op | None:
     if node is None:
         return None
     op: Op | None = node.metadata.get(OP)
+    if op is not None and _line_of(op) in results and value.output_nr not in results[_line_of(op)]:
+        return None
     return op

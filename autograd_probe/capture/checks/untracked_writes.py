@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.compiled_saves import saver_inside
 from autograd_probe.capture.internals import nodes
 from autograd_probe.capture.internals.derivatives import RUNNING_STATISTICS
 from autograd_probe.capture.internals.functions import UPDATING_STATISTICS
@@ -45,7 +46,7 @@ class UntrackedWrites(Check):
                 for slot, tensor in _saved_by(graph.nodes[number]):
                     storage = self.tensors.storage(tensor)
                     if storage is not None:
-                        self._check_slot(op, slot, tensor, storage, backward)
+                        self._check_slot(number, op, slot, tensor, storage, backward)
 
     def _suspects(self, backward: RunningBackward) -> list[int]:
         """Return the nodes to check, the latest first. Under hooks, most saved tensors have had no write since."""
@@ -90,14 +91,18 @@ class UntrackedWrites(Check):
                 event = events.UntrackedWrite(backward.event, described, write, region.kind)
                 backward.untracked_writes.append((event, change_since(write, saved.storage, self.readout)))
 
-    def _check_slot(self, op: Op, slot: str, tensor: Tensor, storage: StorageRecord, backward: RunningBackward) -> None:
+    def _check_slot(
+        self, number: int, op: Op, slot: str, tensor: Tensor, storage: StorageRecord, backward: RunningBackward
+    ) -> None:
         if storage.latest_dropped_write > op.serial and not op.saves.tensors:
             self.context.emit(_MANY_WRITES)
         if slot in RUNNING_STATISTICS:
             return
         change, write = _change(op, tensor, storage, self.readout)
         if change is not None:
-            described = describe_saved(op.described(), storage, shape_of(tensor), safe_version_of(tensor))
+            saver = saver_inside(backward.graph, number, storage, self.tensors) if op.is_compiled else None
+            operation = saver.operation if saver else op.described()
+            described = describe_saved(operation, storage, shape_of(tensor), safe_version_of(tensor))
             described.slot = slot
             backward.untracked_writes.append((events.UntrackedWrite(backward.event, described, write), change))
 

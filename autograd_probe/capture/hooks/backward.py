@@ -8,6 +8,7 @@ from typing import Any
 from autograd_probe import events
 from autograd_probe.capture.checks.registry import Checks
 from autograd_probe.capture.hooks.iterations import IterationEnds
+from autograd_probe.capture.internals.compiled_functions import is_compiled_autograd_on
 from autograd_probe.capture.internals.compilers import compile_context, transform_level
 from autograd_probe.capture.internals.modes import insert_mode, remove_mode
 from autograd_probe.capture.internals.nodes import engine_arguments, next_sequence_number
@@ -35,6 +36,7 @@ class Engine(Part):
         if transform_level() is not None or compile_context():
             return None
         self.iterations.end_hand_updates()
+        self.iterations.end_compiled_steps()
         thread = self.thread
         stack = stack_at(frame, thread.module_call)
         if stack.passes(TorchPart.DRY_RUN):
@@ -60,6 +62,8 @@ class Engine(Part):
             self.arrivals.before_backward(backward)
         self.context.emit(backward.event)
         self.checks.before_backward(backward)
+        if is_compiled_autograd_on():  # it would trace the checks' hooks into its graph
+            _remove_node_hooks(backward)
         _mark_operations(backward)
         if not backward.arguments.retain_graph:
             self.context.latest_freeing_backward = backward.event.serial
@@ -78,8 +82,7 @@ class Engine(Part):
         try:
             if backward.has_inserted_mode:
                 remove_mode(self.context.mode)
-            for hook in backward.node_hooks:
-                hook.remove()
+            _remove_node_hooks(backward)
         finally:
             self.thread.backward = backward.outer
             self.thread.grad_off = backward.caller.get("grad_off", ())
@@ -105,6 +108,11 @@ class Engine(Part):
             backward.results = results
             self.records.note_grad_results(backward)
         self.checks.after_backward(backward)
+
+
+def _remove_node_hooks(backward: RunningBackward) -> None:
+    for hook in backward.node_hooks:
+        hook.remove()
 
 
 def _mark_operations(backward: RunningBackward) -> None:

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch.optim import Optimizer
 
 from autograd_probe import events
 from autograd_probe.capture.checks.registry import Checks
 from autograd_probe.capture.hooks.pauses import Pauses
 from autograd_probe.capture.naming.optimizers import Optimizers
-from autograd_probe.capture.state.part import Part
+from autograd_probe.capture.state.part import Part, guarded
+from autograd_probe.capture.state.running import Update
 from autograd_probe.capture.tracking.ddp import DdpReducers
 
 
@@ -26,6 +28,7 @@ class IterationEnds(Part):
     def setup(self) -> None:
         self.reinstall: Callable[[], None] = lambda: None  # set from above: installs what the sinks now ask for
         self._latest: tuple[int, int] | None = None  # the id of a sink, and its count when an iteration last ended
+        self.compiled_updates: list[Update] = []  # whose end no hook has shown
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._tell_sinks(self.optimizers.record_of(optimizer), is_done=False)
@@ -43,6 +46,15 @@ class IterationEnds(Part):
             self.checks.end_hand_updates()
             self._end_iteration_if_counted()
             self._tell_sinks(None, is_done=True)
+
+    @guarded
+    def end_compiled_steps(self) -> None:
+        """No hook runs after a compiled step. The checks look at its result before the next backward, or at the end."""
+        updates, self.compiled_updates = self.compiled_updates, []
+        for update in updates:
+            # Inside autocast, the casts that were made since the step would seem to be older than it.
+            if self.context.is_recording and not torch.is_autocast_enabled(update.tensors[0].device.type):
+                self.checks.after_step(update)
 
     def _end_iteration_if_counted(self) -> None:
         """Of nested probes, the outermost that records sets the pace."""

@@ -87,9 +87,14 @@ def _was_generated(code: CodeType, namespace: dict[str, Any]) -> bool:
         return True
     if "torch._inductor" in _packages(namespace.get("__name__")) and namespace.get("__spec__") is None:
         return True  # Inductor loads what it wrote without Python's import system
-    # Dynamo's rewrite of a function keeps its file, but not its lines where it calls a graph that it has compiled.
-    rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
-    return code in rewritten and any(name.startswith("__compiled_fn") for name in code.co_names)
+    return original_of(code) is not None
+
+
+def original_of(code: CodeType) -> CodeType | None:
+    """If Dynamo runs this code in place of a function's own, return that."""
+    originals = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {})
+    original: CodeType | None = originals.get(code)
+    return original
 
 
 def is_torchs(definition: object) -> bool:

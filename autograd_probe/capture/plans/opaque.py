@@ -118,16 +118,16 @@ def _users_of_results(graph: Graph) -> dict[int, dict[int, list[int]]]:
     for position, root in enumerate(graph.roots):  # no node uses a loss, and the graph doesn't say which result it is
         if type(graph.nodes[root]) in opaque_types:
             users.setdefault(root, {})[-1 - position] = []
-    for number, node in enumerate(graph.nodes):
-        for child, result in _edges(node, graph):
+    for number in range(len(graph.nodes)):
+        for child, result in _edges(number, graph):
             if type(child) in opaque_types:
                 users.setdefault(graph.index[child], {}).setdefault(result, []).append(number)
     return users
 
 
-def _edges(node: Node, graph: Graph) -> Iterator[tuple[Node, int]]:
+def _edges(number: int, graph: Graph) -> Iterator[tuple[Node, int]]:
     """Yield the node's children, each with the number of the result. The graph leaves out Functions that pass on."""
-    for child, result in node.next_functions:
+    for child, result in graph.edges_of(number):
         while child is not None and child not in graph.index and OP in child.metadata:
             child, result = child.next_functions[result]
         if child in graph.index:

@@ -42,7 +42,7 @@ class Picks:
 
     def _elements_of(self, vector: int) -> dict[Result, int]:
         graph = self._graph
-        edges = graph.nodes[vector].next_functions
+        edges = graph.edges_of(vector)
         if graph.name_of(vector) != "Stack" or len(graph.children[vector]) != len(edges):
             return {}
         elements = graph.children[vector]
@@ -66,7 +66,7 @@ class Picks:
         outputs = []
         for user in self._users_of(taker):
             self.choices[user] = slices.choices_of(graph.nodes[user])
-            outputs += [output for child, output in graph.nodes[user].next_functions if child is node]
+            outputs += [output for child, output in graph.edges_of(user) if child is node]
         return [((taker, output), output) for output in dict.fromkeys(outputs)]
 
     def _users_of(self, number: int) -> list[int]:

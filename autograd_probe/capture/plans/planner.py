@@ -26,7 +26,7 @@ from collections.abc import Sequence
 
 from autograd_probe import events
 from autograd_probe.capture.naming.parameters import Parameters
-from autograd_probe.capture.plans import frozen, opaque, reach
+from autograd_probe.capture.plans import expansion, frozen, opaque, reach
 from autograd_probe.capture.plans.addends import addends_of
 from autograd_probe.capture.plans.links import LinkFinder
 from autograd_probe.capture.plans.splitting import MOST_SUMMANDS, Splitter, Summand
@@ -63,7 +63,9 @@ class Planner:
     def __init__(self, parameters: Parameters, graph: Graph, leaves: list[Leaf], targets: list[int] | None) -> None:
         self.parameters = parameters
         self.tensors = parameters.tensors
-        self.graph = graph
+        self.real_graph = graph
+        self.expanded = expansion.expanded(graph, parameters.tensors)
+        self.graph = self.expanded or graph
         self.leaves = leaves
         self._targets = None if targets is None else set(targets)
         self._shares: dict[ShareKey, list[events.Parameter]] = collections.defaultdict(list)
@@ -135,7 +137,13 @@ class Planner:
         # A leaf that no term claims counts for all of them, but behind a checkpoint's unused result it gets only zeros.
         unclaimed = 0 if at_roots else (1 << len(terms)) - 1
         leaves_by_terms: dict[Key, int] = collections.defaultdict(int)
+        given_zeros = []
         for number, leaf in zip(graph.accumulators, self.leaves, strict=True):
+            if self.expanded and number not in self.expanded.reached:
+                self._arriving.append(())
+                if accumulates and leaf.record and (self._targets is None or number in self._targets):
+                    given_zeros.append(leaf.record)
+                continue
             mask = masks[number] or unclaimed
             leaves_by_terms[Key(mask)] |= leaf.leaf_mask
             if self._targets is None or number in self._targets:
@@ -151,7 +159,8 @@ class Planner:
         for mask, leaves in leaves_by_terms.items():
             for bit in indices(mask):
                 self._reached[bit] = joined(self._reached[bit], leaves)
-        executed = reach.executed_nodes(graph, self._targets, accumulates)
+        flow.given_zeros = given_zeros
+        executed = reach.executed_nodes(self.real_graph, self._targets, accumulates)
         plan = Plan(flow, terms, masks, executed, groups=[], seeds=seeds, transparent=self.transparent)
         plan.entries, plan.lost_below = hidden.entries, hidden.lost_below
         return plan
@@ -264,15 +273,18 @@ class Planner:
         self._publish_shares(plan)
         dead = [(bit, summand.dead) for bit, each in enumerate(finest) for summand in each.summands if summand.dead]
         flow.links = LinkFinder(graph, self.leaves, plan).links(dead, self.tensors.described)
-        ops = (graph.ops[number] for number in plan.executed)
+        passed = self.expanded.passed(plan.executed) if self.expanded else plan.executed
+        ops = (graph.ops[number] for number in passed)
         latest_first = sorted(filter(None, ops), key=operator.attrgetter("serial"), reverse=True)
         flow.models = list(dict.fromkeys(op.module.root for op in latest_first if op.module and op.leaves))
         possible_losses = [op for op in latest_first if op.kind.is_criterion or op.is_scalar]
         flow.criteria = list(dict.fromkeys(op.stack for op in possible_losses if op.stack))
-        plan.first_use = _first_uses(graph, plan.executed)
+        plan.first_use = _first_uses(self.real_graph, plan.executed)
         flow.if_interrupted = opaque.shares_in_checkpoints(graph, plan, self.tensors)
         if any(op.stack and op.stack.is_cut_off for op in latest_first):
             flow.limits.append(_DEEP_STACK)
+        if self.expanded:
+            self.expanded.project(plan)
         return plan
 
     def _publish_shares(self, plan: Plan) -> None:

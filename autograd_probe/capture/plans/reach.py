@@ -127,7 +127,7 @@ def _leaves_behind_every_part(graph: Graph, slicings: set[tuple[int, int]]) -> d
             behind = common[child] if (number, child) in slicings else reached[child]
             reached[number] = joined(reached[number], behind)
         # A part without a history is no child, and leads to no leaf.
-        if number in common and len(children) == len(graph.nodes[number].next_functions):
+        if number in common and len(children) == len(graph.edges_of(number)):
             common[number] = functools.reduce(operator.and_, (reached[child] for child in children))
     return common
 

@@ -9,12 +9,14 @@ from autograd_probe.capture.internals.tensors import has_gradient_hooks
 from autograd_probe.capture.naming.optimizers import Optimizers
 from autograd_probe.capture.naming.parameters import Parameters
 from autograd_probe.capture.plans.cache import PlanCache
+from autograd_probe.capture.plans.expansion import note_uses
 from autograd_probe.capture.state.graph import Graph, behind_passing, node_of
 from autograd_probe.capture.state.op import BackwardMark
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.plan import Plan
 from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.running import RunningBackward
+from autograd_probe.capture.tracking.compiled_calls import CompiledCalls
 from autograd_probe.capture.tracking.gradients import Gradients
 
 
@@ -23,6 +25,7 @@ class GraphReader(Part):
     optimizers: Optimizers
     gradients: Gradients
     plans: PlanCache
+    compiled: CompiledCalls
 
     def setup(self) -> None:
         self._had_hooks_before_block: weakref.WeakKeyDictionary[Plan, bool] = weakref.WeakKeyDictionary()
@@ -44,9 +47,20 @@ class GraphReader(Part):
         target_numbers = None
         if targets:
             target_numbers = [graph.index[node] for node in targets if node in graph.index]
-        backward.plan = self.plans.plan_for(backward, target_numbers)
+        backward.plan = self._plan(backward, target_numbers)
         backward.mark = BackwardMark(self._event(backward), backward.plan.first_use)
         backward.is_read = True
+
+    def _plan(self, backward: RunningBackward, targets: list[int] | None) -> Plan:
+        """Only a program with compiled graphs pays for noting which of their results are used."""
+        if not self.compiled.has_any:
+            plan = self.plans.plan_for(backward, targets)
+            if not plan.has_compiled:
+                return plan
+            self.compiled.has_any = True
+        self.compiled.label_results(backward.stack)
+        note_uses(backward.graph, backward.arguments.outputs)
+        return self.plans.plan_for(backward, targets)
 
     def _name_leaves(self, backward: RunningBackward) -> None:
         """In a nested backward, a leaf that is no parameter is only a checkpoint's copy of its input."""

@@ -291,7 +291,7 @@ class Splitter:
             if op is None or op.arithmetic.slot is None or graph.name_of(number) != derivatives.WRITE_TO_VIEW:
                 others.append(Summand(number))  # what the vector was before the first write
                 break
-            number, *operands = (child and graph.index[child] for child, _ in graph.nodes[number].next_functions)
+            number, *operands = (child and graph.index[child] for child, _ in graph.edges_of(number))
             if op.arithmetic.slot in assigned:
                 continue
             values = [operand for operand in operands if operand is not None]

@@ -18,7 +18,16 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.internals.functions import UNSEEN, Kind, Role
 from autograd_probe.capture.internals.nodes import Node
-from autograd_probe.capture.state.provenance import CutPoint, Detached, Leaf, Provenance, StorageRecord, merged_cuts
+from autograd_probe.capture.state.masks import without
+from autograd_probe.capture.state.provenance import (
+    CutPoint,
+    Detached,
+    Leaf,
+    Provenance,
+    StorageRecord,
+    merged_cuts,
+    reachable_from,
+)
 from autograd_probe.source.lines import Stack, TorchPart
 
 OP = "autograd_probe"  # the key of the record in a node's metadata
@@ -159,13 +168,26 @@ class Op(Provenance):
         return op
 
     @classmethod
-    def traced(cls, kind: Kind, is_scalar: bool, arithmetic: Arithmetic) -> Op:
-        """Begin the record of an operation inside a compiled graph, which has no node of its own."""
+    def traced(
+        cls,
+        kind: Kind,
+        stack: Stack,
+        sources: list[Provenance],
+        arithmetic: Arithmetic,
+        is_scalar: bool,
+        registry: object,
+    ) -> Op:
+        """Return the record of an operation inside a compiled graph, which has no node of its own."""
         op = cls()
-        op.kind, op.is_scalar, op.arithmetic = kind, is_scalar, arithmetic
+        op.kind, op.stack, op.arithmetic, op.is_scalar, op.registry = kind, stack, arithmetic, is_scalar, registry
+        op.combine(sources)
+        op.severed_mask = without(op.leaf_mask, reachable_from(sources))
+        for source in sources:
+            if not isinstance(source, Op):
+                op._take(source)
         return op
 
-    def take(self, source: Provenance) -> None:
+    def _take(self, source: Provenance) -> None:
         """Note an argument of such an operation that is a leaf, or has no history."""
         self.entering_cuts = merged_cuts(self.entering_cuts, source.cuts)
         parameter = source.nearest_parameter
@@ -175,6 +197,13 @@ class Op(Provenance):
             self.leaves += (parameter,)
         elif isinstance(source, Detached) and source.is_frozen_weight:
             self.frozen_weights |= source.frozen_mask
+
+    def provenance_only(self) -> Op:
+        """Return a record that may outlive the graph, as this one must not."""
+        op = Op()
+        op.combine([self])
+        op.stack, op.severed_mask = self.stack, self.severed_mask
+        return op
 
     def place(self, module: events.Module | None, serial: int) -> None:
         """Say where and when such an operation ran."""

@@ -52,6 +52,9 @@ class Plan:
     executed: list[int]  # the nodes that the call runs, without the AccumulateGrad nodes
     groups: list[list[events.Share]]  # for each of the graph's variables, the shares in which gradient arrives
     values: dict[events.Term, list[int]] = field(default_factory=dict)  # the nodes that give each term's value
+    # The same for results of compiled graphs, each as its node and its position
+    compiled_values: dict[events.Term, list[tuple[int, int]]] = field(default_factory=dict)
+    has_compiled: bool = False  # its graph has a compiled one among its nodes
     addends: list[Addends] = field(default_factory=list)  # for each root
     seeds: list[list[int]] = field(default_factory=list)  # for each finest term, the nodes at which it begins
     first_use: dict[object, Stack | None] = field(default_factory=dict)  # where each line's result went first

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from autograd_probe.capture.internals.code import parts_of_torch
+from autograd_probe.capture.internals.code import original_of, parts_of_torch
 from autograd_probe.capture.internals.modules import CALL_IMPL
 from autograd_probe.source.lines import Code, Line, Stack
 
@@ -84,13 +84,23 @@ def stack_of_traceback(trace: TracebackType, base: Stack | None) -> Stack:
 
 
 def line_of(frame: FrameType) -> Line:
-    return code_of(frame).line_at(frame.f_lasti)
+    """Dynamo's rewrite of a function keeps the columns only of the calls that it could not trace."""
+    line = code_of(frame).line_at(frame.f_lasti)
+    original = original_of(frame.f_code)
+    if original is None or line.span is None:
+        return line
+    for index, (first, last, start, end) in enumerate(original.co_positions()):
+        if (first, start, last, end) == line.span:
+            return known_code(original, frame.f_globals).line_at(2 * index)
+    return line
 
 
 def code_of(frame: FrameType) -> Code:
-    code = frame.f_code
+    return _codes.get(id(frame.f_code)) or known_code(frame.f_code, frame.f_globals)
+
+
+def known_code(code: CodeType, namespace: dict[str, Any]) -> Code:
     known = _codes.get(id(code))
     if known is None:
-        namespace = frame.f_globals
         known = _codes.setdefault(id(code), Code(code, namespace, parts_of_torch(code, namespace)))
     return known

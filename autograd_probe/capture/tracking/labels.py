@@ -128,4 +128,4 @@ def _op_of_term(value: Any) -> Op | None:
     if is_written_view or grad_fn_of(value) is None:
         return None
     op: Op | None = grad_fn_of(value).metadata.get(OP)
-    return op
+    return op and op.of_result(value.output_nr)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autograd_probe.capture.internals.clipping import CLIPS
+from autograd_probe.capture.internals.compiled_functions import ANNOUNCING_WRITES
 from autograd_probe.capture.internals.nodes import ENGINES, FUNCTION_CLASS, START_GRADIENTS
 from autograd_probe.capture.wrappers import building, calls, updates
 from autograd_probe.capture.wrappers.patches import Patches
@@ -28,6 +29,8 @@ def install_for_any_block(patches: Patches) -> None:
         patches.wrap(owner, name, calls.engine)
     for owner, name in START_GRADIENTS:
         patches.wrap(owner, name, calls.start_gradients)
+    for owner, name in ANNOUNCING_WRITES:
+        patches.wrap(owner, name, updates.announce_writes)
     # Torch is looping over these hooks when steps= runs out, so they have to stay until the block ends.
     patches.hook(register_optimizer_step_pre_hook(updates.before_step))
     patches.hook(register_optimizer_step_post_hook(updates.after_step))

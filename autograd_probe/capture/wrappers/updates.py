@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from autograd_probe.capture.hooks.clipping import read_call
 from autograd_probe.capture.hooks.trampolines import trampoline
 from autograd_probe.capture.internals.code import is_step_wrapper
-from autograd_probe.capture.internals.compilers import hide_from_compiler
+from autograd_probe.capture.internals.compilers import compile_context, hide_from_compiler
 from autograd_probe.capture.state import sites
 from autograd_probe.capture.state.own_frames import calling_frame, hide_own_frames
 from autograd_probe.capture.wrappers.active import hooks_if_recording, hooks_in_block
@@ -28,6 +30,23 @@ def after_step(*_: object) -> None:
     hooks = hooks_in_block()
     if hooks:
         hooks.steps.after_step(is_completed=True)
+
+
+def announce_writes(original: Function) -> Function:
+    """Compiled code raises the versions of the tensors that it is about to write to, as a compiled step does."""
+
+    def increment_version(tensors: Iterable[Tensor]) -> Any:
+        try:
+            hooks = hooks_in_block()
+            if hooks and hooks.context.is_counting and not compile_context():
+                tensors = list(tensors)  # they may come from a generator
+                hooks.clearing.compiled_steps.before_writes(tensors, calling_frame())
+            return original(tensors)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return increment_version
 
 
 def leave_region(original: Function) -> Function:

@@ -1,0 +1,141 @@
+"""Gives each result of a compiled graph its own provenance, though autograd has one node for them all."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+
+from torch import Tensor
+
+from autograd_probe import events
+from autograd_probe.capture.internals import functions
+from autograd_probe.capture.internals.compiled_functions import tensor_of_result, undetached
+from autograd_probe.capture.internals.nodes import Node, grad_fn_of
+from autograd_probe.capture.naming.parameters import Parameters
+from autograd_probe.capture.state.compiled_graphs import CALL, CallInputs, CompiledCall, Inside, traced_inside
+from autograd_probe.capture.state.op import OP, Op
+from autograd_probe.capture.state.part import Part
+from autograd_probe.capture.state.provenance import Detached, Leaf, Provenance, reachable_from
+from autograd_probe.capture.state.running import RunningOp
+from autograd_probe.capture.tracking.arithmetic import SEARCHES_IN_VAIN
+from autograd_probe.capture.tracking.compiled_values import Evaluation
+from autograd_probe.capture.tracking.finite_values import FiniteValues
+from autograd_probe.capture.tracking.labels import label_terms
+from autograd_probe.capture.tracking.summand_values import SummandValues
+from autograd_probe.source.lines import Stack
+
+MOST_INPUTS = 1024  # for each graph; all the layers of a model may share one
+
+Evaluated = tuple[CallInputs, list[Provenance | None]]  # with the provenance of each result
+
+
+class CompiledCalls(Part):
+    values: FiniteValues
+    summands: SummandValues
+    parameters: Parameters
+
+    def setup(self) -> None:
+        self.has_any = False  # a compiled graph has run, or a backward has met one
+        self._evaluated: weakref.WeakKeyDictionary[Inside, collections.OrderedDict[object, Evaluated]]
+        self._evaluated = weakref.WeakKeyDictionary()
+        self._has_unlabelled_results = False  # since the latest backward
+        self._searches_in_vain: collections.Counter[Stack] = collections.Counter()
+
+    def note(self, function: type, call: RunningOp, node: Node, results: Sequence[object]) -> None:
+        """The Function has been recorded as one operation, whose node this is."""
+        self.has_any = True
+        self.thread.compiled_node = call.first_node
+        inside = traced_inside(function, call.frame)
+        if inside is None:
+            return
+        provenance_of = self.tensors.provenance
+        arguments = call.args
+        if not all(arguments[position].requires_grad for position in inside.with_history):
+            arguments = undetached(arguments, call.frame)
+        sources = [provenance_of(each) if isinstance(each, Tensor) else None for each in arguments]
+        inputs, provenances = self._evaluate(inside, call, sources)
+        whole: Op = node.metadata[OP]
+        tensors = list(map(tensor_of_result, results))
+        own = [self._note_result(whole, node, *each) for each in zip(tensors, provenances, strict=True)]
+        whole.give_results_their_own(own)
+        self._has_unlabelled_results |= _count_unlabelled(own) > 1
+        if _count_unlabelled(sources) > 1:
+            self._seek_labels(call.frame, call.stack)
+        others = [(at, each) for at, each in enumerate(call.args) if not isinstance(sources[at], Leaf)]
+        node.metadata[CALL] = CompiledCall(
+            inside, inputs, _storages([*others, *zip(inside.results, tensors, strict=True)])
+        )
+
+    def label_results(self, backward: Stack) -> None:
+        """A graph may return the terms that it has summed, and by now the program has put them under their keys."""
+        if self._has_unlabelled_results:
+            self._has_unlabelled_results = False
+            self._seek_labels(None, backward)
+
+    def _seek_labels(self, frame: FrameType | None, stack: Stack) -> None:
+        if self._searches_in_vain[stack] < SEARCHES_IN_VAIN:
+            self._searches_in_vain[stack] += 1
+            if label_terms(frame, stack):
+                self._searches_in_vain[stack] = 0
+
+    def _announce_losses(self, inside: Inside, values: list[Provenance | None]) -> None:
+        """Tell the sinks of each criterion, so that they notice if no backward ever reaches it."""
+        steps = inside.trace.values
+        for step, op in zip(steps, values, strict=True):
+            if not isinstance(op, Op) or op.stack is None or not step.operands:
+                continue
+            is_reduction = op.is_scalar and step.kind.torch_name in functions.REDUCTIONS
+            by_hand = is_reduction and steps[step.operands[0]].kind.stem in functions.PENALTIES
+            if by_hand or step.kind.is_criterion:
+                self.parameters.name_all_in(op.leaf_mask)
+                sources = self.tensors.parameters_in(reachable_from([op]))
+                self.context.emit(events.Criterion(events.Operation(op.stack, op.name), sources, by_hand, op.is_scalar))
+
+    def _evaluate(self, inside: Inside, call: RunningOp, sources: list[Provenance | None]) -> Evaluated:
+        known = self._evaluated.setdefault(inside, collections.OrderedDict())
+        key = (call.stack, *map(_form_of, sources))
+        if key not in known:
+            edges = tuple(position for position, each in enumerate(call.args) if isinstance(each, Tensor))
+            lasting = tuple(each.provenance_only() if isinstance(each, Op) else each for each in sources)
+            inputs = CallInputs(call.stack, lasting, edges)
+            values = Evaluation(inside, inputs, self.tensors.token).values
+            if self.thread.backward is None:
+                self._announce_losses(inside, values)
+            known[key] = inputs, [None if value is None else values[value] for value in inside.results]
+            if len(known) > MOST_INPUTS:
+                known.popitem(last=False)
+        return known[key]
+
+    def _note_result(self, whole: Op, node: Node, tensor: object, provenance: Provenance | None) -> Op | None:
+        if not isinstance(tensor, Tensor):
+            return None
+        if isinstance(provenance, Detached) and not tensor.requires_grad:
+            self.tensors.remember(tensor, copy.copy(provenance))
+        if not isinstance(provenance, Op) or grad_fn_of(tensor) is not node:
+            return None
+        op = provenance.as_result_of(whole, is_scalar=tensor.numel() == 1)
+        if op.is_scalar:
+            self.values.check(op, tensor)
+            self.summands.note(tensor)
+        return op
+
+
+def _count_unlabelled(values: Sequence[Provenance | None]) -> int:
+    return sum(type(value) is Op and value.is_scalar and value.label is None for value in values)
+
+
+def _form_of(source: Provenance | None) -> object:
+    """Return something that is equal for sources that give all values the same provenance."""
+    if source is None:
+        return None
+    if type(source) is Leaf:
+        return source, source.cuts
+    return source.has_history, source.stack, source.leaf_mask, source.severed_mask, source.frozen_mask, source.cuts
+
+
+def _storages(values: list[tuple[int | None, object]]) -> dict[int, int]:
+    plain = [(value, tensor) for value, tensor in values if type(tensor) is Tensor and not tensor.is_sparse]
+    return {id(tensor.untyped_storage()): value for value, tensor in plain if value is not None}
