@@ -14,4 +14,8 @@ def main() -> int:
         from autograd_probe.cli.fix.command import fix
 
         return fix(options)
+    if options.command == "diff":
+        from autograd_probe.cli.diff.command import diff
+
+        return diff(options)
     return show.show(options)

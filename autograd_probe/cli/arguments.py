@@ -30,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog=PROGRAM, description=autograd_probe.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {autograd_probe.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,fix,show}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,fix,show,diff}")
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -38,13 +38,14 @@ def parse(words: list[str]) -> argparse.Namespace:
     runner = add_command("run", "Run a script or module under the probe, as python would.")
     fixer = add_command("fix", "Try each repair that the probe offers for a script, and show those that hold.")
     viewer = add_command("show", "Print or convert saved reports. Several ranks' reports are compared.")
+    _describe_diff(add_command("diff", "Say what differs between two saved runs."))
     _describe_run(runner)
     _describe_fix(fixer)
     _describe_show(viewer)
     if words[:1] == ["show"]:
         return viewer.parse_intermixed_args(words[1:], argparse.Namespace(command="show"))
     if words[:1] not in (["run"], ["fix"]):
-        return parser.parse_args(words)  # prints the help, the version or a refusal
+        return parser.parse_args(words)  # a diff; or it prints the help, the version or a refusal
     own, is_module, target = _split(words[1:])
     command = runner if words[0] == "run" else fixer
     options = command.parse_args(own, argparse.Namespace(command=words[0], is_module=is_module, target=target))
@@ -139,6 +140,12 @@ def _describe_show(parser: argparse.ArgumentParser) -> None:
     _add_output(parser, "convert instead of printing; with {rank}, one file for each report")
     _add_view(parser)
     add("--strict", action="store_true", help="exit with status 1 if a report holds an error or a warning")
+
+
+def _describe_diff(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit status is 0 if nothing differs, 1 if something does, and 2 if a file can't be read."
+    parser.add_argument("before", metavar="BEFORE", help="the earlier run's report, saved as .json")
+    parser.add_argument("after", metavar="AFTER", help="the later run's")
 
 
 def _add_view(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ def show(options: argparse.Namespace) -> int:
         if options.output:
             _convert(reports, options)
         else:
-            _print(_text(reports, options))
+            print_text(_text(reports, options))
     except (OSError, ValueError, RuntimeError) as error:
         refuse(error)
     is_alarming = any(finding.severity != "note" for report in reports.values() for finding in report.findings)
@@ -63,7 +63,7 @@ def _convert(reports: dict[str, Report], options: argparse.Namespace) -> None:
         files.save(report, path, loss=options.loss, depth=options.depth)
 
 
-def _print(text: str) -> None:
+def print_text(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

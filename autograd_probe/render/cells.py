@@ -10,6 +10,7 @@ from autograd_probe.report_data import REACHING_STATES, STATE_RANKS, Fate, Repor
 
 # How a state is written, where that differs from its name.
 WORDS = {"maybe-zero": "may be zero", "weight-0": "weight 0", "unknown": "not followed", "through": "through, frozen"}
+PLACED_STATES = ("cut", "cleared", "excluded")  # their cells name a line
 MEANINGS = {
     "applied": "a step used the gradient",
     "zero": "there is a path, but the gradient was exactly zero whenever it was checked",
@@ -133,7 +134,7 @@ def routings(report: Report, columns: list[Column]) -> dict[str, Routing]:
 
 def _outcome(fate: Fate, home: str) -> Outcome:
     place = ""
-    if fate.site and fate.state in ("cut", "cleared", "excluded"):
+    if fate.site and fate.state in PLACED_STATES:
         place = brief_location(fate.site, home)
     return Outcome(fate.state, fate.by, place)
 

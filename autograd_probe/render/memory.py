@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from autograd_probe.render.locations import brief_location, leading
-from autograd_probe.render.patterns import Patterns, template
-from autograd_probe.render.table import Row, family_patterns
+from autograd_probe.render.patterns import Patterns, family_patterns, template
+from autograd_probe.render.table import Row
 from autograd_probe.render.tree import OWN_PARAMETERS, Branch
 from autograd_probe.report_data import Module, Report, Saved, Site
 from autograd_probe.words import byte_size, counted

@@ -52,6 +52,25 @@ class Patterns:
         return "".join(text + number for text, number in zip(shape, numbers, strict=True))
 
 
+def family_patterns(names: list[str], patterns: Patterns) -> list[tuple[str, list[str]]]:
+    """Write names of one template as patterns, each with its names, unless they are numbered by chance.
+
+    `layers.0` and `layers.1` are a family, while `net1` and `net2` are two things and keep their names.
+    """
+    is_indexed = any(text.endswith(".") for text in template(names[0])[:-1])
+    if len(names) > 2 or is_indexed:
+        return patterns.cover(names)
+    return [(name, [name]) for name in names]
+
+
+def covered(names: list[str], patterns: Patterns) -> dict[str, list[str]]:
+    """Replace each family among the names by its patterns, each with the names that it matches."""
+    families = defaultdict(list)
+    for name in dict.fromkeys(names):
+        families[template(name)].append(name)
+    return dict(entry for family in families.values() for entry in family_patterns(family, patterns))
+
+
 def _values(names: list[str]) -> list[set[str]]:
     """Return the values that these names have for their first number, for their second, and so on."""
     return [set(column) for column in zip(*map(_NUMBER.findall, names), strict=True)]

@@ -7,7 +7,7 @@ from autograd_probe.render.cells import Routing, routings
 from autograd_probe.render.columns import Column, choose_columns
 from autograd_probe.render.elements import elements, is_frozen, trainable_and_frozen
 from autograd_probe.render.endings import by_ending
-from autograd_probe.render.patterns import Patterns, template
+from autograd_probe.render.patterns import Patterns, family_patterns, template
 from autograd_probe.render.tree import Branch, module_tree, walk
 from autograd_probe.report_data import Report
 
@@ -74,17 +74,6 @@ def largest_alike(tree: list[Branch], depth: int) -> list[Branch]:
         return bool(branch.children) and (branch.routing is None or branch.level < depth)
 
     return [branch for branch in walk(tree, opens) if not opens(branch)]
-
-
-def family_patterns(names: list[str], patterns: Patterns) -> list[tuple[str, list[str]]]:
-    """Write names of one template as patterns, each with its names, unless they are numbered by chance.
-
-    `layers.0` and `layers.1` are a family, while `net1` and `net2` are two things and keep their names.
-    """
-    is_indexed = any(text.endswith(".") for text in template(names[0])[:-1])
-    if len(names) > 2 or is_indexed:
-        return patterns.cover(names)
-    return [(name, [name]) for name in names]
 
 
 def _rows(tree: list[Branch], depth: int) -> list[Row]:

@@ -6,12 +6,12 @@ from collections import defaultdict
 from autograd_probe.render.cells import MARKS, Routing
 from autograd_probe.render.endings import before_last_word, by_ending
 from autograd_probe.render.palette import ALARM, FAINT, INK, SHADE
-from autograd_probe.render.patterns import Patterns, template
+from autograd_probe.render.patterns import Patterns, covered
 from autograd_probe.render.picture.diagram import Diagram
 from autograd_probe.render.picture.labels import badge, cell, table, text
 from autograd_probe.render.picture.parts import Part
 from autograd_probe.render.strings import runs, some
-from autograd_probe.render.table import family_patterns, largest_alike
+from autograd_probe.render.table import largest_alike
 from autograd_probe.render.tree import walk
 from autograd_probe.report_data import REACHING_STATES
 from autograd_probe.words import counted
@@ -40,7 +40,7 @@ def look(part: Part, diagram: Diagram) -> str:
 
 def card(part: Part, diagram: Diagram, unlinked: set[str]) -> str:
     """Write a box's label. `unlinked` are the optimizers that have no node, and are named in the box instead."""
-    path, title = _title(list(_covered([branch.name for branch in part.branches], diagram.patterns)))
+    path, title = _title(list(covered([branch.name for branch in part.branches], diagram.patterns)))
     rows = []
     if path:
         rows.append(_whole_row(text(path, colour=FAINT, size=9, columns=48)))
@@ -77,14 +77,6 @@ def numbers(columns: list[int]) -> str:
         else:
             pieces += map(str, run)
     return ", ".join(pieces)
-
-
-def _covered(names: list[str], patterns: Patterns) -> dict[str, list[str]]:
-    """Replace each family among the names by its patterns, each with the names that it matches."""
-    families = defaultdict(list)
-    for name in dict.fromkeys(names):
-        families[template(name)].append(name)
-    return dict(entry for family in families.values() for entry in family_patterns(family, patterns))
 
 
 def _title(names: list[str]) -> tuple[str, str]:
@@ -130,10 +122,10 @@ def _sections(part: Part) -> dict[Routing, str]:
     ordered = sorted(part.routings, key=lambda routing: not routing.gets_gradient)
     sections = {}
     for routing in ordered:
-        covered = _covered(names[routing], patterns)
-        shown = list(covered)
+        names_of = covered(names[routing], patterns)
+        shown = list(names_of)
         if len(shown) > _MOST_NAMES // 2:
-            shown = [pattern for pattern, _ in by_ending(covered, known)]
+            shown = [pattern for pattern, _ in by_ending(names_of, known)]
         sections[routing] = some(shown, _MOST_NAMES)
     return sections
 
