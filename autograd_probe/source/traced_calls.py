@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from autograd_probe.source.lines import Code, Line
-from autograd_probe.source.syntax import decorator_line, end, expression_at, is_grad_mode, start
+from autograd_probe.source.syntax import end, expression_at, is_grad_mode, start
 
 _EVALUATING = ("CALL", "BINARY_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE", "LOAD_ATTR")
 _OPERATORS: dict[type, str] = {
@@ -122,7 +122,7 @@ def _word_for(node: ast.AST) -> str:
 
 
 def grad_mode_around(line: Line) -> Line | None:
-    """Return the `with torch.no_grad():` or the decorator that covers a line, if its own function has one."""
+    """Return the `with torch.no_grad():` that covers a line, if its own function has one."""
     found = expression_at(line)
     if found is None:
         return None
@@ -133,10 +133,7 @@ def grad_mode_around(line: Line) -> Line | None:
         for item in block.items if isinstance(block, ast.With) else ():
             if is_grad_mode(item.context_expr):
                 return _place_in(line.code, (*start(item.context_expr), *end(item.context_expr)))
-    decorator = decorator_line(line)
-    if decorator is None or decorator.span is None:
-        return None
-    return _place_in(line.code, decorator.span)
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

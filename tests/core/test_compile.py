@@ -99,8 +99,9 @@ def test_flow_is_reported_through_compiled_regions(way):
     if way != "whole step":
         (total,) = [loss for loss in p.report.losses if loss.root]
         assert cell(p.report, total.name, "model.body.0.weight") == "applied"
-        assert cell(p.report, "left_loss", "model.body.0.weight") == "unknown"
-        assert "not followed: a compiled region is one node" in str(p.report)
+        cells = [cell(p.report, "left_loss", f"model.{layer}.weight") for layer in ("body.0", "left", "right")]
+        assert cells == ["applied", "applied", "-"]
+        assert "not followed" not in str(p.report)
 
 
 @pytest.mark.parametrize("way", ["module", "in place"])
@@ -122,7 +123,6 @@ def test_a_write_to_what_a_compiled_region_saved():
         left.sum().backward()
     finding = p.report.findings[0]
     assert (source_at(finding, "saved"), source_at(finding, "write")) == (
-        "left, _ = model(torch.randn(3, 4))",
+        "return self.left(hidden).exp(), self.right(hidden)",
         "left += 1",
     )
-    assert "TORCHDYNAMO_DISABLE=1" in finding.notes[0]

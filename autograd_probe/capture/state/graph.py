@@ -37,9 +37,9 @@ class Graph:
         self.accumulators: list[int] = []  # the AccumulateGrad nodes
         self.variables: list[Tensor] = []  # the leaf of each accumulator
         self.edges: list[int] = []  # each node's children, then -1
-        # Where there are compiled graphs: the edges that the roots stand for, and which results of those graphs are used
-        self.root_edges: Sequence[Edge] = ()
-        self.compiled_uses: object = None
+        # These two are set only in a program with compiled graphs.
+        self.root_edges: Sequence[Edge] = ()  # that the roots stand for
+        self.compiled_uses: object = None  # which results of those graphs are used where
         self._skips_passing = skips_passing
         self._walk(skips_passing)
         break_recursion_in(self.nodes, self.edges, self.accumulators)
@@ -140,7 +140,7 @@ class Graph:
         found = []
         for each in inner:
             edges = self.edges_of(each)
-            outputs = [output for child, output in edges if child is not None]
+            outputs: list[int | None] = [output for child, output in edges if child is not None]
             if self._skips_passing and not all(child is None or child in self.index for child, _ in edges):
                 outputs = [None] * len(self.children[each])
             for child, output in zip(self.children[each], outputs, strict=True):

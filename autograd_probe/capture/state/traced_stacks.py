@@ -7,14 +7,17 @@ import functools
 import gc
 import itertools
 from collections.abc import Iterable, Sequence
-from types import CodeType, FrameType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType
 from typing import cast
+
+import torch
 
 from autograd_probe.capture.internals.code import is_torchs, original_of
 from autograd_probe.capture.internals.traced_graphs import Step
-from autograd_probe.capture.state.sites import MOST_STACKS, code_of
-from autograd_probe.source.lines import Code, Line, Origin, Stack
-from autograd_probe.source.traced_calls import LineMatcher, TracedFrame
+from autograd_probe.capture.state.sites import MOST_STACKS, known_code
+from autograd_probe.source.lines import Code, Line, Origin, Stack, TorchPart
+from autograd_probe.source.syntax import decorator_line
+from autograd_probe.source.traced_calls import LineMatcher, TracedFrame, grad_mode_around
 
 _FUNCTIONS_OF_MODULES = ("forward", "__call__")
 
@@ -56,6 +59,21 @@ def stack_below(caller: Stack, lines: tuple[Line, ...]) -> Stack:
     return Stack(lines[-1], stack_below(caller, lines[:-1]))
 
 
+def grad_switch(caller: Stack, lines: tuple[Line, ...]) -> Stack | None:
+    """Dynamo's graph has no line for a switch of grad mode, but the source shows what covers a step's lines."""
+    for depth, line in enumerate(lines):
+        if decorator_line(line):  # uncompiled, torch's wrapper of the function makes the switch
+            wrapper = cast(FunctionType, torch.no_grad()(grad_switch))
+            switch: Line | None = known_code(wrapper.__code__, wrapper.__globals__).line_at(0)
+        elif TorchPart.SAMPLING in line.code.torch_parts:
+            switch = line
+        else:
+            switch = grad_mode_around(line)
+        if switch is not None:
+            return stack_below(caller, (*lines[:depth], switch))
+    return None
+
+
 @functools.lru_cache(maxsize=4096)
 def callers_of_graph(stack: Stack) -> Stack:
     """Return the stack that calls the function whose graph is running. It stays the same if that is compiled again."""
@@ -85,6 +103,5 @@ def _codes_of(frames: Iterable[TracedFrame]) -> dict[TracedFrame, Code]:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
             for frame in wanted.get((code.co_filename, code.co_name), ()):
                 if any(number == frame.number for _, _, number in code.co_lines()):
-                    stand_in = SimpleNamespace(f_code=code, f_globals=function.__globals__)
-                    found[frame] = code_of(cast(FrameType, stand_in))
+                    found[frame] = known_code(code, function.__globals__)
     return found

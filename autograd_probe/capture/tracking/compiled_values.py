@@ -20,11 +20,10 @@ from autograd_probe.capture.state.provenance import (
     merged_cuts,
     reachable_from,
 )
-from autograd_probe.capture.state.traced_stacks import stack_below
+from autograd_probe.capture.state.traced_stacks import grad_switch, stack_below
 from autograd_probe.capture.tracking.cuts import lines_before_weights, with_discrete_end
 from autograd_probe.events import Standing
-from autograd_probe.source.lines import Line, Stack, TorchPart
-from autograd_probe.source.traced_calls import grad_mode_around
+from autograd_probe.source.lines import Line
 
 _KIND_OF_CUT = {"detach": "detach", "detach_": "detach", "data": "data", "item": "number"}
 
@@ -115,7 +114,7 @@ class Evaluation:
         stack = stack_below(self._caller, lines)
         cut = CutPoint("discrete", stack, step.kind.name, reachable_from(sources), behind.nearest_parameter)
         if step.is_without_grad:  # the line to blame is the one that switched it off
-            return cut._replace(kind="grad-mode", stack=self._grad_switch(lines), at=stack)
+            return cut._replace(kind="grad-mode", stack=grad_switch(self._caller, lines), at=stack)
         if step.kind.is_factory:
             return cut._replace(kind="rewrap")
         if step.kind.torch_name not in _KIND_OF_CUT:
@@ -124,11 +123,3 @@ class Evaluation:
         makers = [self.values[value] for value in (tensor, *self._steps[tensor].operands[:2])]
         related = tuple(maker.stack for maker in makers if isinstance(maker, Op))
         return cut._replace(kind=_KIND_OF_CUT[step.kind.torch_name], related=related)
-
-    def _grad_switch(self, lines: tuple[Line, ...]) -> Stack | None:
-        """Dynamo's graph has no line for a switch of grad mode, but the source shows what covers the step's lines."""
-        for depth, line in enumerate(lines):
-            switch = line if TorchPart.SAMPLING in line.code.torch_parts else grad_mode_around(line)
-            if switch is not None:
-                return stack_below(self._caller, (*lines[:depth], switch))
-        return None
