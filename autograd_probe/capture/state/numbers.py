@@ -23,8 +23,8 @@ _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64
 _PLAIN_TYPES = frozenset({Tensor, Parameter})
 _kind_of = operator.attrgetter("is_cpu", "is_nested", "dtype")
 _PLAIN_KINDS = frozenset((True, False, dtype) for dtype in _FLOATS)
-_gradient_kind_of = operator.attrgetter("is_cpu", "is_nested", "requires_grad", "dtype")
-_PLAIN_GRADIENT_KINDS = frozenset((True, False, False, dtype) for dtype in _FLOATS)
+_gradient_kind_of = operator.attrgetter("is_cpu", "layout", "requires_grad", "dtype")
+_PLAIN_GRADIENT_KINDS = frozenset((True, torch.strided, False, dtype) for dtype in _FLOATS)
 _size_of = operator.attrgetter("nbytes")
 _dtype_and_shape = operator.attrgetter("dtype", "shape")
 
@@ -119,14 +119,8 @@ def _are_plain_on_cpu(tensors: Sequence[Any]) -> TypeGuard[Sequence[Tensor]]:
 
 
 def is_plain_gradient(tensor: Tensor) -> bool:
-    """Whether it can be read as it is. This trusts its strides, as the engine does, which is about to read it too."""
-    if type(tensor) is not Tensor or _gradient_kind_of(tensor) not in _PLAIN_GRADIENT_KINDS:
-        return False
-    try:
-        return tensor.data_ptr() != 0
-    except RuntimeError as error:  # it is sparse, mkldnn, batched, or wrapped by torch.func
-        let_interrupt_pass(error)
-        return False
+    """Whether it lies on the CPU, and can be read as it is."""
+    return type(tensor) is Tensor and _gradient_kind_of(tensor) in _PLAIN_GRADIENT_KINDS and _lies_in_memory(tensor)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor | None:
