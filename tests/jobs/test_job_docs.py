@@ -17,7 +17,7 @@ def free_port():
         return str(trial.getsockname()[1])
 
 
-@pytest.mark.parametrize("page", ["jobs.md", "pytest.md", "fix.md"])
+@pytest.mark.parametrize("page", ["jobs.md", "pytest.md", "fix.md", "diff.md"])
 def test_the_page_does_what_it_says(tmp_path, page):
     for program in blocks(page, "python"):
         write(tmp_path / re.match(r"# (\S+\.py)\n", program)[1], program)

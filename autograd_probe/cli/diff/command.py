@@ -6,7 +6,7 @@ import sys
 from autograd_probe import files
 from autograd_probe.cli.arguments import refuse
 from autograd_probe.cli.diff.counterparts import Renaming
-from autograd_probe.cli.diff.findings import finding_changes
+from autograd_probe.cli.diff.findings import alarm_changes, note_changes
 from autograd_probe.cli.diff.flow import cell_changes, loss_changes
 from autograd_probe.cli.diff.norms import Norms
 from autograd_probe.cli.diff.ownership import optimizer_changes, parameter_changes
@@ -27,7 +27,7 @@ def diff(options: argparse.Namespace) -> int:
     old = renaming.applied_to(old)
     norms = Norms(old, new)
     sections = {
-        "findings": finding_changes(old, new),
+        "findings": alarm_changes(old, new),
         "losses": loss_changes(old, new),
         "parameters": parameter_changes(old, new),
         "optimizers": optimizer_changes(old, new),
@@ -35,7 +35,7 @@ def diff(options: argparse.Namespace) -> int:
         "norms": norms.changes(),
     }
     count = sum(map(len, sections.values()))
-    sections["not counted"] = [*renaming.sentences(), *_version_changes(old, new)]
+    sections["not counted"] = [*note_changes(old, new), *renaming.sentences(), *_version_changes(old, new)]
 
     paint = painter(wants_colour(sys.stdout))
     lines = hanging("", f"{_described(options.before, old)} -> {_described(options.after, new)}", indent=2)
@@ -43,13 +43,27 @@ def diff(options: argparse.Namespace) -> int:
         if sentences:
             lines += ["", paint(heading, "strong")]
             lines += [line for sentence in sentences for line in hanging("  ", sentence, indent=6)]
-    lines += ["", *hanging("", f"{_verdict(count, old, new)} {norms.scope()}")]
+    summary = [_verdict(count, old, new), norms.scope()]
+    if count:
+        summary += [*_cut_short(options.before, old, new), *_cut_short(options.after, new, old)]
+    lines += ["", *hanging("", " ".join(summary))]
     print_text("\n".join(lines))
     return int(count > 0)
 
 
 def _described(path: str, report: Report) -> str:
     return f"{path} ({counted(report.iterations, 'iteration')})"
+
+
+def _cut_short(path: str, report: Report, other: Report) -> list[str]:
+    """Warn if this run may lack something only because it ended first."""
+    if any(finding.severity == "error" for finding in report.findings) and report.iterations < other.iterations:
+        return [f"{path} had an error, so what it lacks may just not have run yet."]
+    for entry in other.timeline:
+        trains = any(moment.kind in ("backward", "step") for moment in entry.moments)
+        if trains and report.iterations <= entry.first < other.iterations:
+            return [f"{path} had ended by iteration {entry.first:,}, in which the other run's step changes."]
+    return []
 
 
 def _version_changes(old: Report, new: Report) -> list[str]:

@@ -60,6 +60,7 @@ def _sign(loss: Loss, term: str) -> str:
 def cell_changes(old: Report, new: Report) -> list[str]:
     """Losses whose cells changed in the same way for the same parameters share a sentence."""
     shared = {parameter.name for parameter in old.parameters} & {parameter.name for parameter in new.parameters}
+    shared -= _idle_experts(old) | _idle_experts(new)
     changes = {later.name: _changed_cells(earlier, later, shared) for earlier, later in _namesakes(old, new)}
     by_name = {loss.name: loss for loss in new.losses}
     losses_by_change = defaultdict(list)
@@ -77,6 +78,15 @@ def cell_changes(old: Report, new: Report) -> list[str]:
         f"{_listed(losses, new)} on {parts.named(parameters)}: {change}"
         for (change, parameters), losses in losses_by_change.items()
     ]
+
+
+def _idle_experts(report: Report) -> set[str]:
+    """Return the parameters that a router happened not to choose, for which the report has only a note."""
+    if report.iterations < 2:  # then every unreached parameter has only a note
+        return set()
+    notes = [each for each in report.findings if (each.code, each.severity) == ("unreached-parameter", "note")]
+    uncut = [note for note in notes if all(site.role != "cut" for site in note.sites)]
+    return {name for note in uncut for name in note.parameters}
 
 
 def _changed_cells(earlier: Loss, later: Loss, parameters: set[str]) -> dict[str, str]:
