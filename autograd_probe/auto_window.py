@@ -10,7 +10,7 @@ from autograd_probe.analysis.clock import Clock
 from autograd_probe.source.lines import Line
 
 FIRST = 4  # so many iterations are always recorded
-USUAL_GAP = 101  # gaps between samples double up to this; a prime keeps them out of step with a program's periods
+USUAL_GAP = 101  # gaps between samples triple up to this; a prime keeps them out of step with a program's periods
 SAMPLES_AT_MOST = 64  # in a long run, a gap is this part of the run so far
 MOST_SIZES = 32  # of one line's graphs; a line with more counts as varying
 MOST_LINES = 64
@@ -107,7 +107,7 @@ class AutoWindow:
         if self.is_open:
             self._wanted = {iteration for iteration in self._wanted if iteration >= now} | {now}
             longest_gap = max(USUAL_GAP, now // SAMPLES_AT_MOST)
-            self._next_sample = now + min(now + 1, longest_gap)
+            self._next_sample = now + min(2 * (now + 1), longest_gap)
 
     def limits(self) -> list[str]:
         recorded, total = self._clock.iterations, self._clock.total
