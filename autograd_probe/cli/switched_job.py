@@ -9,6 +9,7 @@ import sys
 from types import TracebackType
 
 from autograd_probe import unrecorded
+from autograd_probe.capture.internals.loaders import before_loader_worker
 from autograd_probe.cli.arguments import PROGRAM, parse_switch
 from autograd_probe.cli.run import Job
 from autograd_probe.render.strings import clean
@@ -28,7 +29,7 @@ def start_job(value: str, folder: str) -> bool:
 
 
 class SwitchedJob(Job):
-    """Launchers and data loaders are probed too. They never train, so they stay silent and save nothing."""
+    """Launchers are probed too. They never train, so they stay silent and save nothing."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__(options)
@@ -47,6 +48,7 @@ class SwitchedJob(Job):
         sys.excepthook = hook
         atexit.register(self._end)
         multiprocessing.util.register_after_fork(self, SwitchedJob._adopt_fork)
+        before_loader_worker(lambda: self._stop_once(None))  # it would only be slowed
 
     def _open_muted(self) -> None:
         self._open()
@@ -54,10 +56,7 @@ class SwitchedJob(Job):
         self._output.is_muted = True
 
     def _adopt_fork(self) -> None:
-        """A forked worker has left its parent's probe, and gets its own. A loader's would only be slowed by one."""
-        target = getattr(multiprocessing.current_process(), "_target", None)
-        if getattr(target, "__module__", "").startswith("torch.utils.data."):
-            return
+        """A forked worker has left its parent's probe, and gets its own."""
         if self._is_forked():  # a spawned worker may come here too
             self._process = os.getpid()
             self._open_muted()

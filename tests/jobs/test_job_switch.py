@@ -107,6 +107,22 @@ if __name__ == "__main__":
     assert list(found.values()) == [["stale-gradient"]] * 2 and "out.json" not in found
 
 
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_loaders_worker_runs_unprobed(tmp_path, method):
+    program = f"""
+import torch
+
+def is_probed(_=None):
+    return torch.overrides.has_torch_function((torch.ones(1),))
+
+if __name__ == "__main__":
+    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=is_probed, multiprocessing_context={method!r})
+    print(is_probed(), *loader)
+"""
+    done = switched(tmp_path, program, "1")
+    assert (done.stdout, done.stderr) == ("True False\n", "")
+
+
 @pytest.mark.parametrize("value", ["--stpes 3", "-o 'open", "-o missing/out.json", "yes"])
 def test_a_wrong_value_gives_one_line_and_the_job_goes_on(tmp_path, value):
     done = switched(tmp_path, STALE + "print('done')", value)
