@@ -29,7 +29,7 @@ MEANINGS = {
 # A mark stands beside the word, so that a state never depends on colour alone.
 MARKS = {
     "applied": "✓",
-    "zero": "⓪",
+    "zero": "0",
     "skipped": "↷",
     "cleared": "✕",
     "waiting": "○",

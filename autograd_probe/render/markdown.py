@@ -8,7 +8,13 @@ from autograd_probe.render.columns import formulas, losses_of
 from autograd_probe.render.elements import element_counts
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, number, row_norms, unmeasured
-from autograd_probe.render.memory import other_lines, saved_for_backward, saved_in_rows, saving_lines
+from autograd_probe.render.memory import (
+    other_lines,
+    saved_for_backward,
+    saved_in_rows,
+    saved_outside_rows,
+    saving_lines,
+)
 from autograd_probe.render.strings import clean, shorten, split_code
 from autograd_probe.render.summary import finding_tag, other_limits, table_limits, verdict, versions, what_was_checked
 from autograd_probe.render.table import Table, flow_table, shown_rows
@@ -85,7 +91,8 @@ def _fates(report: Report, table: Table, depth: int | None) -> list[str]:
     blocks = [_grid(headings, lines)]
     if len(rows) < len(table.rows):
         blocks.append(f"And {counted(len(table.rows) - len(rows), 'more row')}; the HTML page shows them all.")
-    return blocks + [f"{_prose(sentence)}." for sentence in element_counts(table.tree)]
+    remarks = [*saved_outside_rows(report, rows), *element_counts(table.tree)]
+    return blocks + [f"{_prose(sentence)}." for sentence in remarks]
 
 
 def _cell(cell: Cell, optimizers: tuple[str, ...], norm: float | None) -> str:

@@ -11,6 +11,8 @@ from autograd_probe.render.tree import OWN_PARAMETERS, Branch
 from autograd_probe.report_data import Module, Report, Saved, Site
 from autograd_probe.words import byte_size, counted
 
+OUTSIDE_ROWS = "in other layers and in the code between layers"
+
 _MOST_MODELS = 8
 _MOST_LAYERS = 8
 
@@ -142,6 +144,15 @@ def saved_in_rows(report: Report, rows: list[Row]) -> list[str]:
     saved = SavedByModule(report)
     sizes = [saved.size_of(row.branches) for row in rows]
     return [byte_size(size) if size else "-" for size in sizes]
+
+
+def saved_outside_rows(report: Report, rows: list[Row]) -> list[str]:
+    """Return a sentence on what the column of saved memory leaves out, such as activations, if it does."""
+    saved = SavedByModule(report)
+    rest = sum(module.saved_bytes for module in report.modules) - sum(saved.size_of(row.branches) for row in rows)
+    if rest <= 0:
+        return []
+    return [f"{byte_size(rest)} more was saved {OUTSIDE_ROWS}"]
 
 
 def saved_for_backward(report: Report, depth: int | None = None) -> list[tuple[str, str, str]]:

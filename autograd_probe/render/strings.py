@@ -60,15 +60,25 @@ def shorten(text: str, columns: int) -> str:
     return head(text, start) + "…" + tail(text, columns - 1 - start)
 
 
+def shorten_path(path: str, columns: int) -> str:
+    """Drop the first steps of a dotted name, and keep the others whole."""
+    if width(path) <= columns:
+        return path
+    _, _, steps = tail(path, columns).partition(".")
+    return f"…{steps}" if steps else shorten(path, columns)
+
+
 def split_name(name: str, columns: int) -> list[str]:
     """Break a long name into lines, after a separator where there is one."""
     lines = []
     start = 0
     while start < len(name):
         line = head(name[start : start + 4 * columns], columns) or name[start]
-        is_last = start + len(line) >= len(name)
+        following = name[start + len(line) : start + len(line) + 1]
         after_separator = max(map(line.rfind, " ._/,")) + 1
-        if not is_last and after_separator > len(line) // 3:
+        if following == " ":
+            line += following
+        elif following and after_separator > len(line) // 3:
             line = line[:after_separator]
         lines.append(line.rstrip())
         start += len(line)

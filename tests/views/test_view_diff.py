@@ -32,8 +32,8 @@ TWO_HEADS = """
 NAMESAKES = """
     first, second, spare = nn.Linear(4, 1), nn.Linear(4, 1), nn.Linear(4, 1)
     def fit(net, *others):
-        optimizer = torch.optim.SGD([*net.parameters(), *others], lr=0.01)
-        return lambda loss: (optimizer.zero_grad(), loss.backward(), optimizer.step())
+        step = torch.optim.SGD([*net.parameters(), *others], lr=0.01).step
+        return lambda loss: (net.zero_grad(), loss.backward(), step())
     fit_first, fit_second = fit(first), fit(second, *spare.parameters())
     for step in range(3):
         x = torch.randn(8, 4)

@@ -277,6 +277,21 @@ def test_long_paths_and_names_break_at_their_separators(show):
     assert page.locator(".finding .place").evaluate(WRAPPED)[-1].endswith("modeling.py:7")
 
 
+def test_on_a_phone_names_in_charts_break_at_underscores_and_cells_stay_low(run, show):
+    page = show(run(NESTED.replace("box_loss", "loss_rpn_box_reg"), measure=True).report, viewport=PHONE)
+    names = page.locator(".charts code", has_text="loss_rpn_box_reg").all()
+    assert [name.evaluate(WRAPPED) for name in names] == [["loss_rpn_box_", "reg"]] * len(names) and len(names) > 1
+    assert row(page, "trunk").locator(".cut span").evaluate(WRAPPED) == ["cut, line 10"]
+
+
+def test_the_table_counts_the_elements_of_a_partly_frozen_model(run, show):
+    program = """
+        model = nn.Sequential(nn.Linear(100, 100).requires_grad_(False), nn.Linear(100, 10))
+        model(torch.ones(100)).sum().backward()
+    """
+    assert "model has 1,010 trainable and 10,100 frozen elements." in show(run(program).report).inner_text("#flow")
+
+
 def test_the_table_shows_saved_memory_down_to_layers_without_parameters(run, show):
     program = """
         model = nn.Sequential(nn.Linear(8, 64), nn.Sigmoid(), nn.Linear(64, 4), nn.GELU())

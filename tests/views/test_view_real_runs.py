@@ -213,6 +213,28 @@ def test_a_cut_that_many_terms_meet_is_drawn_once(tmp_path):
     assert [words(edge) for edge in shapes(drawn(report, loss="box_loss"), "edge", "cut")] == [["cut, line 6"]]
 
 
+def test_losses_that_one_line_cuts_off_share_a_line_in_the_box(tmp_path):
+    source = HEADS.replace(', "depth", "joints", "track"', "")
+    boxes = shapes(drawn(run_source(tmp_path / "train.py", source, {}).report), "node", "module")
+    (shown,) = [words(box) for box in boxes if words(box)[0] == "proposer"]
+    assert "losses 2–4" in shown and shown.count("cut, line 6") == 1
+
+
+def test_a_cell_with_several_outcomes_breaks_between_them(tmp_path):
+    source = """
+        stages = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+        boxes, losses = torch.ones(4), {}
+        for index, stage in enumerate(stages):
+            boxes = stage(boxes.detach())
+            for kind in ("box", "size", "class"):
+                losses[f"{kind}_{index}"] = boxes.square().sum()
+        sum(losses.values()).backward()
+    """
+    lines = str(run_source(tmp_path / "train.py", source, {}).report).splitlines()
+    first = next(index for index, line in enumerate(lines) if line.startswith("stages.0"))
+    assert lines[first].endswith("waiting (1 of 4);") and lines[first + 1].endswith("  cut, line 5 (3 of 4)")
+
+
 def test_a_loss_belongs_only_to_the_boxes_and_cuts_that_it_gets_to(tmp_path):
     report = run_source(tmp_path / "train.py", HEADS, {}).report
     assert {edge.source: edge.losses for edge in report.edges if edge.cut}["heads.box"] == ["box_loss"]
@@ -251,6 +273,19 @@ def test_saved_memory_is_shown_by_layer_and_by_line(tmp_path):
     shown = " ".join(words(drawn(report)))
     assert "saves 16.0 KiB at line 4" in shown
     assert "20.0 KiB was saved, with 16.0 KiB at line 4, 4.0 KiB at line 5" in shown
+
+
+def test_the_column_of_saved_memory_adds_up_and_long_names_lose_whole_steps(tmp_path):
+    source = """
+        layers = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 64), nn.Tanh())
+        model = nn.ModuleDict({"a_long_name_for_a_backbone": nn.ModuleDict({"its_transformer": layers})})
+        del layers
+        model.a_long_name_for_a_backbone.its_transformer(torch.randn(16, 64)).sum().backward()
+    """
+    report = run_source(tmp_path / "train.py", source, {"deep": True}).report
+    for ending in (".txt", ".md"):
+        assert "4.0 KiB more was saved in other layers" in render(report, ending).decode().replace("\\", "")
+    assert " …its_transformer.{1,2} " in str(report)
 
 
 def test_a_box_names_no_line_of_another_backward(tmp_path):

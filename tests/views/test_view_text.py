@@ -7,7 +7,7 @@ import pytest
 from sample_reports import AWKWARD, TASKS, deep_model, many_losses, named_everywhere, spoiled, three_heads
 
 from autograd_probe.render import render
-from autograd_probe.render.strings import width
+from autograd_probe.render.strings import split_name, width
 from autograd_probe.render.table import flow_table
 from autograd_probe.render.text import flow_text, report_text, wants_colour
 from autograd_probe.report import Report
@@ -125,3 +125,7 @@ def test_an_empty_report_says_so(ending):
 def test_text_imports_nothing_heavy():
     check = "import sys, autograd_probe.render.text; print({'torch', 'networkx', 'graphviz'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_heading_that_fits_up_to_a_space_is_broken_there():
+    assert split_name("loss_cls_stage* (largest)", 15) == ["loss_cls_stage*", "(largest)"]

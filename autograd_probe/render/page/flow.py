@@ -4,8 +4,10 @@ import math
 
 from autograd_probe.render.cells import MARKS, MEANINGS, WORDS, Cell
 from autograd_probe.render.columns import Formula, formulas, losses_of
+from autograd_probe.render.elements import element_counts
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import number, row_norms, unmeasured
+from autograd_probe.render.memory import OUTSIDE_ROWS
 from autograd_probe.render.page.choices import Choices
 from autograd_probe.render.page.markup import Markup, breakable, data_script, scrolling, tag
 from autograd_probe.render.page.table_data import TableData, cell_parts
@@ -31,6 +33,7 @@ def flow_section(report: Report, table: Table, choices: Choices, loss: str | Non
         tag("div", *heading, class_="heading"),
         tag("ul", *(_formula(formula, choices) for formula in formulas(report, loss)), class_="formulas"),
         *content,
+        *(tag("p", breakable(f"{sentence}."), class_="elements") for sentence in element_counts(table.tree)),
         *(tag("p", tag("b", f"{lead.capitalize()}: "), breakable(sentence)) for lead, sentence in limits),
         *(tag("p", breakable(sentence), class_="faint") for sentence in unmeasured(table)),
         id="flow",
@@ -141,7 +144,7 @@ class _Grid:
         if rest <= 0:
             return Markup()
         gap = tag("td", colspan=str(len(self._table.columns) + 1))
-        return tag("tfoot", tag("tr", tag("th", "in modules, between these rows", scope="row"), gap, self._size(rest)))
+        return tag("tfoot", tag("tr", tag("th", OUTSIDE_ROWS, scope="row"), gap, self._size(rest)))
 
     def _key(self) -> Markup:
         """Explain the marks that this table uses."""
@@ -152,7 +155,7 @@ class _Grid:
             entries.append(("-", "it has no part in this loss"))
         if self._largest:
             coldest = number(self._largest / 10**_DECADES)
-            entries.append(("shade", f"gradient norm, from {coldest} (none) to {number(self._largest)}"))
+            entries.append(("shade", f"the gradient norm, from {coldest} or less to {number(self._largest)}"))
         if self._has_nonfinite:
             entries.append(("⚠\ufe0e NaN, inf", "the gradient is not finite"))
         if self._data.saved_in_all:

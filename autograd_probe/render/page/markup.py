@@ -48,7 +48,16 @@ def lines(*children: str) -> Markup:
 
 def breakable(text: str) -> Markup:
     """Let names, paths and code wrap after their separators, so that they need not wrap inside a word."""
-    text = _LONG_RUN.sub(_with_breaks, clean(text))
+    return _with_break_tags(_LONG_RUN.sub(_with_breaks, clean(text)))
+
+
+def narrow_name(name: str) -> Markup:
+    """Let a name wrap after any underscore too, for a place in which even a short one may not fit."""
+    text = _SEPARATOR.sub(_BREAK, clean(name)).replace("_", "_" + _BREAK)
+    return _with_break_tags(text)
+
+
+def _with_break_tags(text: str) -> Markup:
     return Markup(escape(text, quote=False).replace(_BREAK, "<wbr>"))
 
 

@@ -20,6 +20,7 @@ _CELLS = 4  # badge, loss, mark, state
 _MOST_SECTIONS = 3
 _MOST_LINES = 6
 _MOST_NAMES = 4
+_BUNDLED_CUTS = 3  # so many losses that one line cuts off share a line in any box
 
 
 def look(part: Part, diagram: Diagram) -> str:
@@ -145,7 +146,8 @@ def _lines(routing: Routing, diagram: Diagram, unlinked: set[str]) -> list[list[
         colour = INK if state in REACHING_STATES else FAINT
         mark = cell(text(MARKS.get(state, ""), colour=colour), align="right")
         outcome = mark + cell(text(words, colour=colour, bold=state == "applied", columns=30))
-        if all_fit or len(columns) == 1:
+        is_bundled = len(columns) >= _BUNDLED_CUTS and state == "cut"
+        if len(columns) == 1 or (all_fit and not is_bundled):
             for column in columns:
                 name = text(diagram.columns[column].name, colour=colour, columns=26)
                 lines[column] = [badge(column), cell(name), outcome]

@@ -6,8 +6,14 @@ from autograd_probe.render.columns import Column, Formula, formulas, losses_of
 from autograd_probe.render.elements import element_counts
 from autograd_probe.render.locations import location
 from autograd_probe.render.measures import cosines, number, row_norms, unmeasured
-from autograd_probe.render.memory import other_lines, saved_for_backward, saved_in_rows, saving_lines
-from autograd_probe.render.strings import clean, pad, shorten, width
+from autograd_probe.render.memory import (
+    other_lines,
+    saved_for_backward,
+    saved_in_rows,
+    saved_outside_rows,
+    saving_lines,
+)
+from autograd_probe.render.strings import clean, pad, shorten_path, width
 from autograd_probe.render.summary import table_limits
 from autograd_probe.render.table import Row, Table, flow_table, shown_rows
 from autograd_probe.render.terminal.grid import GridRow, grid_lines
@@ -94,9 +100,11 @@ def _fates(report: Report, table: Table, rows: list[Row], paint: Paint) -> list[
         if has_owners_column:
             cells.append((", ".join(optimizers) or "-", "plain"))
         grid.append(GridRow(row.name, cells))
+    remarks = element_counts(table.tree)
     sizes = saved_in_rows(report, rows)
     if sizes and len(table.columns) <= _ROOMY:
         headings.append("saved")
+        remarks = [*saved_outside_rows(report, rows), *remarks]
         for entry, size in zip(grid, sizes, strict=True):
             entry.cells.append((size, "plain"))
     lines = grid_lines("", headings, grid, paint)
@@ -104,7 +112,7 @@ def _fates(report: Report, table: Table, rows: list[Row], paint: Paint) -> list[
         lines += hanging("stepped by ", ", ".join(*owners))
     if len(rows) < len(table.rows):
         lines.append(f"and {counted(len(table.rows) - len(rows), 'more row')}; depth=1 or the HTML page shows them all")
-    for sentence in element_counts(table.tree):
+    for sentence in remarks:
         lines += hanging("", sentence, indent=2)
     return lines
 
@@ -163,7 +171,7 @@ def _saving_lines(report: Report, paint: Paint) -> list[str]:
     found = saving_lines(report)
     grid = []
     for line in found[:_MOST_LINES]:
-        cells = byte_size(line.bytes), shorten(clean(line.layers), _WIDEST_LAYERS) or "-", line.fate
+        cells = byte_size(line.bytes), shorten_path(clean(line.layers), _WIDEST_LAYERS) or "-", line.fate
         grid.append(GridRow(line.place(), [(text, "plain") for text in cells]))
     lines = grid_lines("saved at", ["size", "in", "then"], grid, paint)
     if found[_MOST_LINES:]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -73,8 +74,16 @@ def grid_lines(corner: str, headings: list[str], rows: list[GridRow], paint: Pai
 
 def _column_width(heading: str, texts: list[str], widest: int) -> int:
     heading_width = max(map(width, split_name(clean(heading), _WIDEST_HEADING)))
-    text_width = max(width(clean(text)) for text in texts)
+    text_width = max(width(phrase) for text in texts for phrase in _phrases(text, widest))
     return max(heading_width, min(text_width, widest))
+
+
+def _phrases(text: str, columns: int) -> list[str]:
+    """A cell with several outcomes gives each a line, if they don't fit on one."""
+    text = clean(text)
+    if width(text) <= columns:
+        return [text]
+    return re.split("(?<=;) ", text)
 
 
 def _blocks(widths: list[int], room: int) -> list[list[int]]:
@@ -96,7 +105,9 @@ def _blocks(widths: list[int], room: int) -> list[list[int]]:
 
 def _line(cells: list[tuple[str, str]], sizes: list[int], paint: Paint) -> list[str]:
     """Write one row of the table, which takes several lines if a cell has to be broken."""
-    broken = [split_name(clean(text), max(size, 1)) for (text, _), size in zip(cells, sizes, strict=True)]
+    broken = []
+    for (text, _), size in zip(cells, sizes, strict=True):
+        broken.append([piece for phrase in _phrases(text, size) for piece in split_name(phrase, max(size, 1))])
     lines = []
     for texts in itertools.zip_longest(*broken, fillvalue=""):
         line = ""

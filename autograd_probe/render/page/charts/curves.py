@@ -7,7 +7,7 @@ from autograd_probe.render.measures import number
 from autograd_probe.render.page.charts.layers import Values
 from autograd_probe.render.page.charts.run import Run, latest
 from autograd_probe.render.page.choices import Choices, swatch
-from autograd_probe.render.page.markup import Markup, breakable, tag
+from autograd_probe.render.page.markup import Markup, narrow_name, tag
 from autograd_probe.render.trends import as_floats
 from autograd_probe.report_data import Report
 
@@ -69,7 +69,7 @@ def _chart(name: str, values: Values, choices: Choices, run: Run) -> Markup:
     last_value = tag("samp", number(last), class_="" if math.isfinite(last) else "nonfinite")
     return tag(
         "figure",
-        tag("figcaption", swatch(colour), tag("code", breakable(name)), last_value),
+        tag("figcaption", swatch(colour), tag("code", narrow_name(name)), last_value),
         tag("div", *scale, class_="scale"),
         run.plot("curve", name, shapes, f"0 0 {_WIDTH} {_HEIGHT}", [(name, values)]),
         run.ends(),

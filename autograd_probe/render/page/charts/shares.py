@@ -6,7 +6,7 @@ from collections import Counter
 from autograd_probe.render.page.charts.layers import Values
 from autograd_probe.render.page.charts.run import Run, latest
 from autograd_probe.render.page.choices import Choices, swatch
-from autograd_probe.render.page.markup import Markup, breakable, tag
+from autograd_probe.render.page.markup import Markup, narrow_name, tag
 from autograd_probe.render.table import Table
 from autograd_probe.render.tree import Branch, walk
 from autograd_probe.render.trends import as_floats
@@ -79,7 +79,7 @@ class Shares:
         box = f"0 0 {len(self._run.iterations)} {_HEIGHT}"
         return tag(
             "figure",
-            tag("figcaption", tag("code", breakable(module))),
+            tag("figcaption", tag("code", narrow_name(module))),
             self._run.plot("shares", f"shares of {module}", shapes, box, list(percents.items())),
             self._run.ticks(3),
             self._largest(percents),
@@ -97,7 +97,7 @@ class Shares:
             share = tag("samp", "NaN", class_="nonfinite")
             if math.isfinite(lasts[term]):
                 share = tag("samp", f"{lasts[term]:.3g}%")
-            name = tag("code", breakable(term))
+            name = tag("code", narrow_name(term))
             entries.append(tag("li", swatch(self._colour(term)), name, share, data_loss=self._choices.having([term])))
         if ordered[_NAMED_TERMS:]:
             entries.append(tag("li", f"and {len(ordered) - _NAMED_TERMS} more", class_="faint"))
