@@ -16,7 +16,7 @@ MOST_LINES = 256
 class Miss(NamedTuple):
     """A step that a clip was to bound, and did not."""
 
-    kind: str  # spent, empty, values, early, overtaken, late, scaled or elsewhere
+    kind: str  # spent, empty, values, early, overtaken, late, scaled, elsewhere, zeroed or negative
     clip: events.Clipped
     step: events.Step
     parameters: Sequence[events.Parameter]  # those that the step applied unclipped
@@ -113,9 +113,10 @@ class Clips:
             self._unclipped_after.clear()
             return
         for line in bounding:
-            if line.unscaled:
-                shrunk = [parameter for parameter in step.parameters if self._bounded_by.get(parameter) is line]
-                line.misses["scaled"] = Miss("scaled", line.latest, step, shrunk, self._backward, line.unscaled)
+            harm = _harm_of(line)
+            if harm:
+                harmed = [parameter for parameter in step.parameters if self._bounded_by.get(parameter) is line]
+                line.misses[harm] = Miss(harm, line.latest, step, harmed, self._backward, line.unscaled)
             else:
                 line.has_worked = True
         if not step.parameters:
@@ -151,6 +152,15 @@ class Clips:
     def _unbind(self, parameters: Sequence[events.Parameter]) -> None:
         for parameter in self._bounded_by.keys() & parameters:
             del self._bounded_by[parameter]
+
+
+def _harm_of(line: ClipLine) -> str:
+    """Many trainers take a bound of 0 or -1 to mean no clipping. Torch takes it as it is."""
+    if line.unscaled:
+        return "scaled"
+    if line.latest.bound == 0:
+        return "zeroed"
+    return "negative" if line.latest.bound < 0 else ""
 
 
 def _kind_of_misplacement(line: ClipLine) -> str:

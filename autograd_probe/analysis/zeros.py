@@ -1,4 +1,4 @@
-"""Records which gradients have been exactly zero whenever they were checked, and why."""
+"""Records which gradients have been exactly zero whenever they were checked, or since some iteration, and why."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ TermKey = tuple[str, Stack | None]  # a term's name and line
 
 @dataclass(eq=False)
 class Zero:
+    first: int = 0  # iteration
     iterations: int = 0  # in which it was checked
     latest: int = -1
     cause: events.ZeroCause | None = None
@@ -26,6 +27,7 @@ class Zeros:
     def __init__(self) -> None:
         self.zero: dict[TermKey | None, dict[events.Parameter, Zero]] = collections.defaultdict(dict)
         self.nonzero: dict[TermKey | None, set[events.Parameter]] = collections.defaultdict(set)
+        self.died: dict[events.Parameter, Zero] = {}  # their whole gradient was not always zero, but is by now
         self._unread: dict[events.Parameter, None] = {}
 
     def on_gradients_checked(self, event: events.GradientsChecked) -> None:
@@ -35,15 +37,18 @@ class Zeros:
         self._unread.update(dict.fromkeys(event.unread))
         for parameter in event.nonzero:
             zeros.pop(parameter, None)
+            self.died.pop(parameter, None)
         for parameter in event.zero:
-            if parameter not in nonzero:
-                zero = zeros.setdefault(parameter, Zero())
+            if parameter not in nonzero or key is None:
+                records = self.died if parameter in nonzero else zeros
+                zero = records.setdefault(parameter, Zero(event.iteration))
                 zero.iterations += zero.latest != event.iteration
                 zero.latest = event.iteration
 
     def on_zeros_traced(self, event: events.ZerosTraced) -> None:
         """The latest iteration counts, since a gate that has opened since an earlier one may have hidden the cause."""
-        for parameter, zero in self.zero[_key_of(event.term)].items():
+        died = {} if event.term else self.died
+        for parameter, zero in {**self.zero[_key_of(event.term)], **died}.items():
             cause = event.causes.get(parameter)
             if cause is None:
                 continue

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from scripts import cell
+from scripts import cell, source_at
 from torch import nn
 
 from autograd_probe import probe
@@ -82,6 +82,69 @@ def test_a_gradient_that_is_always_zero_does_not_read_applied(run):
             optimizer.zero_grad(); loss.backward(); optimizer.step()
     """)
     assert (outcome.codes, cell(outcome.report, "loss", "model.weight")) == (["zero-gradient"], "zero")
+
+
+DYING = """
+torch.manual_seed(0)
+model, x = nn.Linear(4, 1), torch.rand(8, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(60):
+    with torch.no_grad():
+        model.bias.fill_(-100 if step in {dead} else 1)
+    amount = model(x).relu()
+    loss = (amount - 2).square().mean()
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+"""
+
+
+def test_a_gradient_that_dies_later_gets_a_note_with_its_line(run):
+    report = run(DYING.format(dead=range(7, 60))).report
+    (note,) = report.findings
+    assert (note.code, note.severity, source_at(note, "origin")) == (
+        "zero-gradient",
+        "note",
+        "amount = model(x).relu()",
+    )
+    assert "45 checked iterations from iteration 15 on" in note.message
+    assert cell(report, "loss", "model.weight") == "applied"
+
+
+def test_a_gradient_that_comes_back_gets_none(run):
+    assert run(DYING.format(dead=range(7, 58))).report.findings == []
+
+
+@pytest.mark.parametrize(("bound", "words"), [(0, "to zero"), (-1, "no longer follows"), ("step / 10", None)])
+def test_a_clip_to_nothing_is_reported_unless_its_bound_rises(run, bound, words):
+    findings = run(f"""
+        model = nn.Linear(4, 1); optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(4):
+            optimizer.zero_grad(); model(torch.randn(3, 4)).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), {bound})
+            optimizer.step()
+    """).report.findings
+    assert [(each.code, words in each.message) for each in findings] == [("ineffective-clip", True)] * bool(words)
+
+
+def test_a_layer_may_die_before_the_step(run):
+    outcome = run("""
+        body = nn.Linear(4, 4); optimizer = torch.optim.SGD(body.parameters(), lr=0.01)
+        for step in range(4):
+            optimizer.zero_grad(); nn.Linear(4, 1)(body(torch.randn(3, 4))).square().mean().backward()
+            optimizer.step()
+    """)
+    assert (outcome.error, outcome.report.findings) == (None, [])
+
+
+def test_a_term_from_numpy_is_not_named_after_its_ingredient(run):
+    outcome = run("""
+        def overlap(scores):
+            scores = scores.detach().numpy()
+            return 1 - scores.mean()
+
+        scores = nn.Linear(4, 1)(torch.randn(3, 4))
+        (scores.square().mean() + overlap(scores)).backward()
+    """)
+    assert outcome.report.losses[-1].name == "overlap(scores)"
 
 
 def train(steps):

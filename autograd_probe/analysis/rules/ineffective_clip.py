@@ -15,10 +15,13 @@ from autograd_probe.source import clip_rewrites
 from autograd_probe.words import counted
 
 # Of the ways in which one line has missed, the first in this order is reported.
-_KINDS = ("spent", "scaled", "values", "elsewhere", "overtaken", "late", "early", "empty")
+_KINDS = ("spent", "scaled", "zeroed", "negative", "values", "elsewhere", "overtaken", "late", "early", "empty")
+_HARMFUL = ("scaled", "zeroed", "negative")  # the step does apply what the clip has left
 _CLIP_LABELS = {
     "spent": "gets an iterator that is used up",
     "scaled": "bounds gradients that are still scaled",
+    "zeroed": "has a bound of 0",
+    "negative": "has a negative bound",
     "values": "looks for the .grad of these tensors, which have none",
     "overtaken": "clips only what is there so far",
     "late": "finds gradients that were already applied",
@@ -85,7 +88,9 @@ class IneffectiveClip(Rule):
 
     def _finding(self, miss: Miss) -> Finding:
         label = _CLIP_LABELS.get(miss.kind) or f"clips {summary(miss.clip.parameters)}"
-        applies = "applies them" if miss.unscaled else f"applies the gradient of {summary(miss.parameters)} unclipped"
+        applies = f"applies the gradient of {summary(miss.parameters)} unclipped"
+        if miss.kind in _HARMFUL:
+            applies = "applies them"
         # A filter for the trainable parameters of a layer is rightly empty while that layer is frozen.
         may_be_meant = miss.kind == "empty" and self._has_frozen_parameters
         return self.finding(
@@ -108,6 +113,8 @@ class IneffectiveClip(Rule):
                 f"so it bounds them to {miss.clip.bound / scale:.2g}, not to {miss.clip.bound:g}"
             )
         messages = {
+            "zeroed": f"{clip} sets the gradient of {summary(miss.parameters)} to zero, since its bound is 0",
+            "negative": f"{clip} has a bound of {miss.clip.bound:g}, so {step} no longer follows the gradient",
             "spent": f"{clip} clips nothing: the iterator that it gets has already been used up",
             "values": f"{clip} clips nothing: it takes parameters, and was given other tensors",
             "empty": f"{clip} clips nothing: it is given no parameters",
@@ -119,7 +126,7 @@ class IneffectiveClip(Rule):
         return messages[miss.kind]
 
     def _notes(self, miss: Miss) -> list[str]:
-        if miss.kind in ("spent", "scaled"):
+        if miss.kind in ("spent", *_HARMFUL):
             return []
         return [f"it bounded no step in {counted(self.program.clock.iterations, 'iteration')}"]
 
@@ -130,6 +137,8 @@ class IneffectiveClip(Rule):
                 return [Repair("keep the parameters in a list", clip_rewrites.listed_at_assignment(clip), safe=True)]
             case "empty":
                 return ["pass it the parameters that are trained; an iterator gives them only once"]
+            case "zeroed" | "negative":
+                return ["to train without clipping, skip this call; otherwise give it a bound above 0"]
             case "values":
                 return ["pass it the parameters themselves, once their gradients are in .grad"]
             case "elsewhere":

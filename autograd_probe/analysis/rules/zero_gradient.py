@@ -16,6 +16,8 @@ from autograd_probe.report_data import Finding
 from autograd_probe.words import counted
 
 ENOUGH = 3  # iterations, for a cause that depends on the values
+ENOUGH_TO_BE_DEAD = 10  # iterations, for a gradient that was not always zero
+_DEATHS = (Killer.DEAD, Killer.CLAMPED, Killer.SATURATED, Killer.UNDERFLOW)
 _FOR_ANY_VALUES = (Killer.STEPWISE, Killer.RANDOM, Killer.SINGLE)
 _MEANT = (Killer.OPENING, Killer.MASK)
 # A bias often meets these without harm: it cancels in a difference, or sits at the bottom of a penalty on the weights.
@@ -37,6 +39,10 @@ class ZeroGradient(Rule):
     rank = 5
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
+        yield from self._always_zero()
+        yield from self._died()
+
+    def _always_zero(self) -> Iterator[Finding]:
         zeros = self.program.zeros.zero
         if not any(zeros.values()):
             return
@@ -52,6 +58,18 @@ class ZeroGradient(Rule):
         for group in groups.values():
             if group.has_direct_victim:
                 yield self._finding(group)
+
+    def _died(self) -> Iterator[Finding]:
+        """These are notes, since a model that has learned its task may saturate too. A loss that is met gets none."""
+        died = self.program.zeros.died
+        groups: dict[object, _Group] = {}
+        for parameter in self.unignored(died):
+            zero, cause = died[parameter], died[parameter].cause
+            if cause and cause.killer in _DEATHS and not cause.is_in_loss and zero.iterations >= ENOUGH_TO_BE_DEAD:
+                _add(groups, parameter, zero.iterations, cause, None)
+        for group in groups.values():
+            if group.has_direct_victim:
+                yield self._finding(group, since=max(died[parameter].first for parameter in group.iterations))
 
     def _is_fault(self, parameter: events.Parameter, zero: Zero, cause: events.ZeroCause, term: TermKey | None) -> bool:
         if cause.killer in _MEANT:
@@ -75,20 +93,25 @@ class ZeroGradient(Rule):
             return False
         return not self.program.zeros.nonzero[None].isdisjoint(parameter.module.parameters)
 
-    def _finding(self, group: _Group) -> Finding:
+    def _finding(self, group: _Group, since: int | None = None) -> Finding:
         cause = group.cause
         parameters = list(group.iterations)
         gradient = "the gradient of"
         if group.terms:
             gradient = f"the gradient that {listed(group.terms)} gives to"
         checked = counted(min(group.iterations.values()), "checked iteration")
+        extent = f"was exactly zero in {checked}"
+        repairs = repairs_of(cause)
+        if since is not None:
+            extent = f"has died, and was exactly zero in all {checked} from iteration {since:,} on"
+            repairs = ["if the loss has stopped falling too early, lower the learning rate or warm it up", *repairs]
         return self.finding(
-            "note" if self._may_be_meant(cause) else "warning",
-            f"{gradient} {summary(parameters)} was exactly zero in {checked}: {reason_of(cause)}",
+            "note" if since is not None or self._may_be_meant(cause) else "warning",
+            f"{gradient} {summary(parameters)} {extent}: {reason_of(cause)}",
             sites=present(operation_site(cause.operation, "origin", label_of(cause))),
             parameters=names_of(parameters),
             losses=list(group.terms),
-            help=repairs_of(cause),
+            help=repairs,
             grade="unknown" if cause.killer is Killer.HIDDEN else "seen",
         )
 

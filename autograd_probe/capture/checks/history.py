@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from autograd_probe.capture.checks.term_values import TermValues, values_of
 from autograd_probe.capture.checks.unchanged_weights import UnchangedWeights
 from autograd_probe.capture.internals.scalers import grad_scale_of
 from autograd_probe.capture.internals.tensors import is_flat_shard
+from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.readout import Magnitude, Norms, Readout
 from autograd_probe.capture.state.running import RunningBackward, Update
 from autograd_probe.capture.state.sampling import Sampling
@@ -46,6 +47,7 @@ class History(Check):
         self._before: dict[events.Optimizer, _Before] = {}  # for each sampled step in progress
         self._updated_by_hand: set[events.Parameter] = set()
         self._after_backward: dict[events.Parameter, tuple[Norms, WeightSample]] = {}  # for those
+        self.followers: list[Callable[[list[Leaf], list[float | None]], None]] = []  # they get each sample's norms
 
     def before_step(self, update: Update) -> None:
         step = update.event
@@ -70,12 +72,19 @@ class History(Check):
         if before is None:
             return
         step = before.step
-        if list(update.event.parameters) == list(step.parameters):
+        has_same_parameters = list(update.event.parameters) == list(step.parameters)
+        if has_same_parameters:
             movements = before.weights.movements(_without_flat_shards(update.tensors, update), self.readout)
         else:
             movements = Movements(len(step.parameters))
         self.readout.later(self._emit, step, before.totals, step.parameters, before.gradients, before.scale, movements)
         self.readout.later(self._judge_step, step, before.gradients, movements, list(map(_dtype_of, update.tensors)))
+        if has_same_parameters:
+            self.readout.later(self._tell_followers, update.leaves, before.gradients)
+
+    def _tell_followers(self, leaves: list[Leaf], gradients: Norms) -> None:
+        for follow in self.followers:
+            follow(leaves, gradients.values())
 
     def _judge_step(self, step: events.Step, gradients: Norms, movements: Movements, dtypes: list[torch.dtype]) -> None:
         norms = gradients.values()

@@ -1,10 +1,12 @@
 """Looks for parameters whose gradient is exactly zero, and has a few backwards traced to find where it became so.
 
 A parameter is read until it has once had a gradient that is not zero, so a healthy model is read a single time.
+If the history's samples later find zeros twice in a row, it is read again.
 """
 
 from __future__ import annotations
 
+import collections
 import math
 import operator
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.history import History
 from autograd_probe.capture.checks.zero_origins import Trace, causes_of_zeros
 from autograd_probe.capture.checks.zero_traces import ZeroTraces
 from autograd_probe.capture.internals.derivatives import REENTRANT_CHECKPOINT
@@ -27,6 +30,7 @@ from autograd_probe.capture.state.sampling import LONGEST_SUSPICION, Sampling
 from autograd_probe.source.lines import Stack
 
 TRACED_AFTER = (1, 2, 4, 16, 64)  # so many iterations with zeros; a trace costs about as much as the backward
+MOST_RELAPSES = 3  # of one parameter, so that an expert that is often idle is not traced for ever
 _cleared_by = operator.attrgetter("cleared_by")
 
 TermKey = tuple[str, Stack | None]
@@ -44,6 +48,7 @@ class ZeroGradients(Check):
     readout: Readout
     sampling: Sampling
     traces: ZeroTraces
+    history: History
 
     def setup(self) -> None:
         self._cleared = object()  # a leaf bears this once it has had a gradient that is not zero
@@ -52,6 +57,9 @@ class ZeroGradients(Check):
         self._asked: set[Leaf] = set()  # in this iteration
         self._cleared_for: dict[TermKey, set[events.Parameter]] = {}  # with measure=True, the same for each term
         self._zero_terms: dict[events.Term, list[events.Parameter]] = {}  # in the backward that is running
+        self._zero_in_sample: set[Leaf] = set()  # in the latest that had them
+        self._relapses: collections.Counter[events.Parameter] = collections.Counter()
+        self.history.followers.append(self._notice_relapses)
 
     def inherit(self, earlier: ZeroGradients) -> None:
         if earlier.sampling.iteration <= 1:  # the program enters a new probe for each step
@@ -141,6 +149,18 @@ class ZeroGradients(Check):
             self._followed.add(parameter)
         else:
             self._followed.discard(parameter)
+
+    def _notice_relapses(self, leaves: list[Leaf], norms: list[float | None]) -> None:
+        if 0 not in norms and not self._zero_in_sample:
+            return
+        zero = {leaf for leaf, norm in zip(leaves, norms, strict=True) if norm == 0}
+        for leaf in zero & self._zero_in_sample:
+            if leaf.record and leaf.cleared_by is self._cleared and self._relapses[leaf.record] < MOST_RELAPSES:
+                self._relapses[leaf.record] += 1
+                leaf.cleared_by = None
+                self._suspects[leaf.record] = _Suspect()
+                self._followed.add(leaf.record)
+        self._zero_in_sample = self._zero_in_sample.difference(leaves) | zero
 
     # Finding the cause
 

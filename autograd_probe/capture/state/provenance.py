@@ -176,6 +176,9 @@ class Write(events.Write):
 class StorageRecord(weakref.ref["UntypedStorage"]):
     """What is known of a storage and the tensors in it. Calling the record gives the storage, while that lives."""
 
+    # A weak reference would compare its storages, and refuse a hash once that has died.
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
     storage_id = 0
     leaves: tuple[Leaf, ...] = ()
     gradients: dict[int, tuple[Leaf, int]] | None = None  # by offset: whose `.grad` lies there, and its length

@@ -139,7 +139,7 @@ class ArithmeticNotes(Part):
         carriers = [name.id for name in names if self.cuts.through_python(stack, name)]
         if len(carriers) == 1 and not isinstance(operand, ast.Call):
             number.variable = carriers[0]
-        elif number.stack and not holders_of(number.stack):
+        elif number.stack and not _has_name_for(stack, number.stack):
             number.variable = brief(tree.text(operand), LONGEST_NAME)
         key = key_of_number(summand, operand, call.frame)
         if key and _was_stored_under_other_keys(number, key):
@@ -149,6 +149,12 @@ class ArithmeticNotes(Part):
 
 
 _SUBTRACTED = {"sub": 1, "subtract": 1, "rsub": 0}  # which argument is
+
+
+def _has_name_for(adder: Stack, escape: Stack) -> bool:
+    """What escaped inside a function is only an ingredient of the summand, unless the function returns it."""
+    holders = holders_of(escape)
+    return any(holder.kind is HolderKind.FUNCTION or holder.depth < len(adder.levels) for holder in holders)
 
 
 def _with_slot(facts: Arithmetic, call: RunningOp, target: Tensor) -> Arithmetic:
