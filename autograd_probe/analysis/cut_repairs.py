@@ -19,6 +19,7 @@ _CHOICES = frozenset(["argmax", "argmin", "argsort", "max", "min", "sort", "topk
 _WRAPPERS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor", "Variable", "Parameter"])
 _DIFFERENTIABLE_FORMS = {  # of the collectives that torch.distributed.nn has under another name
     **dict.fromkeys(["all_gather_single", "all_gather_into_tensor", "all_gather_coalesced"], "all_gather"),
+    "all_gather_object": "all_gather",
     **dict.fromkeys(["reduce_scatter_single", "reduce_scatter_tensor"], "reduce_scatter"),
 }
 
@@ -66,6 +67,8 @@ def repair(cut: events.Cut, *, must_go: bool) -> Repair:
     match cut.kind:
         case "detach" if passes(cut, TorchPart.STATE_DICT):
             return Repair("state_dict() detaches: use parameters() or named_parameters()")
+        case "detach" | "data" if [later.kind for later in cut.later] == ["collective"]:
+            return _repair_collective(cut.later[0], must_go, detach=cut)
         case "detach" | "data":
             return _undone("keep the history", cut, must_go)
         case "number" | "rewrap" if _copies_list(cut):
@@ -109,13 +112,20 @@ def repair(cut: events.Cut, *, must_go: bool) -> Repair:
     return _repair_grad_mode(cut)
 
 
-def _repair_collective(cut: events.Cut, must_go: bool) -> Repair:
-    """`torch.distributed.nn` is deprecated in later releases, but its successor has no gradient in earlier ones."""
+def _repair_collective(cut: events.Cut, must_go: bool, detach: events.Cut | None = None) -> Repair:
+    """`torch.distributed.nn` is deprecated in later releases, but its successor has no gradient in earlier ones.
+
+    `detach` is a cut of the value just before it was sent.
+    """
     name = _DIFFERENTIABLE_FORMS.get(cut.operation, cut.operation)
     title = f"use torch.distributed.nn.functional.{name} on every rank, which sends the gradient back"
+    if detach is not None:
+        title = f"keep the history, and {title}"
     if cut.later or cut.stack is None:
         return Repair(title + _later_lines(cut))
-    return Repair(title, collective_rewrites.differentiable_gather(cut.stack.innermost), safe=must_go)
+    rewrite = collective_rewrites.differentiable(cut.stack.innermost, undoes_detach=detach is not None)
+    is_one_statement = detach is None or where(detach.stack) == where(cut.stack)
+    return Repair(title, rewrite if is_one_statement else None, safe=must_go)
 
 
 def _copies_list(cut: events.Cut) -> bool:

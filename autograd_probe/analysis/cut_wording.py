@@ -91,7 +91,7 @@ def _label(cut: events.Cut) -> str:
         case "function":
             return "none of its tensor arguments requires grad, so it records nothing"
         case "collective":
-            return f"fills plain tensors, which have no history{behind}"
+            return f"gives back tensors without a history{behind}"
         case "frozen":
             return f"froze {summary(cut.sources)}"
         case "constant":

@@ -104,7 +104,7 @@ class Ledger:
         self.contents: dict[events.Parameter, GradContents] = {}
         self._clock = clock
         self._emit = emit
-        self._masters = MasterWeights()
+        self.masters = MasterWeights()
         self._calls: weakref.WeakKeyDictionary[events.Backward, BackwardCall] = weakref.WeakKeyDictionary()
         self._snapshots: weakref.WeakKeyDictionary[events.Reading, _Snapshot] = weakref.WeakKeyDictionary()
 
@@ -152,7 +152,7 @@ class Ledger:
         self.contents.update(dict.fromkeys(event.parameters, UNKNOWN))
 
     def _drop(self, parameters: Sequence[events.Parameter], clearing: events.Cleared | None) -> None:
-        self._masters.note_cleared(parameters)
+        self.masters.note_cleared(parameters)
         for contents, group in self.groups(parameters).items():
             self.contents.update(dict.fromkeys(group, EMPTY))
             fresh = [deposit for deposit in contents.deposits if deposit.step is None]
@@ -182,7 +182,7 @@ class Ledger:
 
     def on_assigned(self, event: events.Assigned) -> None:
         parameter = event.parameter
-        self._masters.note_assigned(event)
+        self.masters.note_assigned(event)
         inherited = self._inherited(parameter, event.ingredients)
         contents = self.contents.get(parameter, EMPTY)
         if not event.adds:
@@ -200,6 +200,8 @@ class Ledger:
         current = self.contents.get(target, EMPTY).deposits
         inherited: dict[Deposit, None] = {}
         for reading, sources in ingredients:
+            if _is_foreign_piece(target, sources):
+                continue
             snapshot = self._snapshots.get(reading, {})
             source = None
             if len(sources) == 1 and sources[0] is not target and not _is_larger(target, sources[0]):
@@ -224,11 +226,11 @@ class Ledger:
         if event.elsewhere:
             for contents, group in self.groups(event.elsewhere).items():
                 self._apply(event, group, contents, contents.deposits)
-        self._masters.note_step(event)
+        self.masters.note_step(event)
 
     def on_overwritten(self, event: events.Overwritten) -> None:
         """If the new value comes from a master copy, the copy's step has applied the parameter's own gradient."""
-        found = self._masters.step_behind(event)
+        found = self.masters.step_behind(event)
         if found is not None:
             step, ingredients = found
             parameter = event.parameter
@@ -279,6 +281,13 @@ class Ledger:
 def _is_larger(one: events.Parameter, other: events.Parameter) -> bool:
     """A flat tensor takes the gradients of many parameters, and is not the copy of any single one."""
     return math.prod(one.shape) > math.prod(other.shape)
+
+
+def _is_foreign_piece(target: events.Parameter, sources: Sequence[events.Parameter]) -> bool:
+    """Whether a layer gets its piece of flattened gradients that lack its own, as an unused layer does."""
+    if target.module is None or len({source.shape for source in sources}) < 2:
+        return False
+    return not all(_is_larger(target, source) for source in sources)
 
 
 def _likeness(deposit: Deposit) -> object:

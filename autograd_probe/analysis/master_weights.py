@@ -19,6 +19,27 @@ class MasterWeights:
     def __init__(self) -> None:
         self._taken: dict[events.Parameter, Taken] = {}  # what is in each copy's `.grad`
         self._stepped: dict[events.Parameter, tuple[events.Step, Taken]] = {}  # what has yet to come back
+        self._followers: dict[events.Parameter, events.Optimizer] = {}  # overwritten from what that one owns
+        self._models: dict[tuple[events.Module, events.Optimizer], events.Step] = {}  # the latest that came back
+
+    def trained_models(self) -> list[tuple[events.Module, events.Optimizer]]:
+        """Return each outermost module of which an optimizer trains some part through a copy."""
+        return list(self._models)
+
+    def copied_parameters(self) -> dict[events.Parameter, events.Step]:
+        """Return the parameters of those models that take their values from a copy, with or without a gradient."""
+        pairs = self._followers.items()
+        steps = {each: self._models.get((each.module.root, owner)) for each, owner in pairs if each.module}
+        return {parameter: step for parameter, step in steps.items() if step is not None}
+
+    def never_written_back(self) -> dict[events.Parameter, events.Optimizer]:
+        """Return the parameters whose gradient a step has applied to a bare copy, from which nothing came back."""
+        found = {}
+        for copy, (step, taken) in self._stepped.items():
+            if copy.module is None:
+                originals = set().union(*taken.values()) - self._followers.keys()
+                found.update({parameter: step.optimizer for parameter in originals if parameter.module})
+        return found
 
     def note_assigned(self, event: events.Assigned) -> None:
         copy = event.parameter
@@ -47,10 +68,15 @@ class MasterWeights:
         parameter = event.parameter
         if parameter.owners or parameter.is_input:
             return None
+        for source in event.sources:
+            if source.owners:
+                self._followers[parameter] = source.owners[-1]
         for step, taken in filter(None, map(self._stepped.get, event.sources)):
             readings = [reading for reading, sources in taken.items() if parameter in sources]
             for reading in readings:
                 taken[reading].remove(parameter)
             if readings:
+                if parameter.module:
+                    self._models[parameter.module.root, step.optimizer] = step
                 return step, [(reading, [parameter]) for reading in readings]
         return None

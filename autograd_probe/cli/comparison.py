@@ -32,14 +32,16 @@ class Comparison:
         ranks = {report.rank for report in reports.values()}
         self._has_ranks = None not in ranks and len(ranks) == len(reports)  # otherwise they go by their files
         self._reports = dict(sorted(reports.items(), key=lambda item: item[1].rank or 0))
-        self._flows = self._alike(_flow)
+        self._in_doubt = _cells_in_doubt(list(reports.values())) if self._has_ranks else set()
+        self._flows = self._alike(self._flow)
+        self._nan_sentences = self._source_of_nan()
         self._usual = self._reports[self._flows[0][0]]
         self._drift = compare_weights(self._reports, self._named) if self._has_ranks else Drift([], "")
 
     def merged(self) -> Report:
         """Return a report with every finding and the commonest flow. What that leaves out is among its limits."""
         report = self._combined()
-        report.limits += [*self._source_of_nan(), *self._drift.sentences]
+        report.limits += [*self._nan_sentences, *self._drift.sentences]
         if len(self._flows) > 1:
             report.limits += [*self._differences(), f"the flow shown is that of {self._named(self._flows[0])}"]
         return report
@@ -50,7 +52,7 @@ class Comparison:
         def heading(text: str) -> str:
             return "\n".join(paint(line, "strong") for line in hanging("", text, indent=2))
 
-        verdicts = [*self._source_of_nan(), *self._drift.sentences, *self._differences()] or self._agreement()
+        verdicts = [*self._nan_sentences, *self._drift.sentences, *self._differences()] or self._agreement()
         blocks = ["\n".join(map(heading, verdicts))]
         if len(self._flows) == 1:
             return "\n\n".join([*blocks, report_text(self._combined(), colour=colour, loss=loss, depth=depth)])
@@ -70,7 +72,8 @@ class Comparison:
         everyone = self._named(list(self._reports))
         if not self._usual.losses and not self._usual.findings:
             return [f"{everyone} recorded nothing to compare"]
-        caveat = ", as far as the probe could follow" if any(map(has_gaps, self._reports.values())) else ""
+        is_partial = self._in_doubt or any(map(has_gaps, self._reports.values()))
+        caveat = ", as far as the probe could follow" if is_partial else ""
         if not self._has_ranks:
             return [f"{everyone} agree{caveat}"]
         if not self._drift.scope:
@@ -115,13 +118,42 @@ class Comparison:
 
     def _differences(self) -> list[str]:
         """Return a sentence for each group of reports that is unlike the largest."""
-        usual, *odd_groups = self._alike(_behaviour)
+        usual, *odd_groups = self._alike(self._behaviour)
         sentences = []
         for group in odd_groups:
             verb = "differs" if len(group) == 1 else "differ"
-            contrasts = _contrasts(self._reports[group[0]], self._reports[usual[0]])
+            contrasts = self._contrasts(self._reports[group[0]], self._reports[usual[0]])
             sentences.append(f"{self._named(group)} {verb} from {self._named(usual)}: {'; '.join(contrasts)}")
         return sentences
+
+    def _flow(self, report: Report) -> frozenset[_Fact]:
+        return frozenset(fact for fact in _facts(report) if (fact.loss, fact.parameter) not in self._in_doubt)
+
+    def _unexplained(self, report: Report) -> dict[Hashable, str]:
+        """Return the tag of each finding by its identity, but for a NaN whose way over the ranks has been told."""
+        findings = report.findings
+        if self._nan_sentences:
+            findings = [finding for finding in findings if not _is_nonfinite(finding)]
+        return {identity_of(finding): finding_tag(finding) for finding in findings}
+
+    def _behaviour(self, report: Report) -> Hashable:
+        """Return a key that is equal for reports that agree."""
+        return self._flow(report), frozenset(self._unexplained(report)), report.iterations
+
+    def _contrasts(self, odd: Report, usual: Report) -> list[str]:
+        """Return a phrase for each way in which the odd report differs from the usual one."""
+        phrases = _contrasts_in_findings(self._unexplained(odd), self._unexplained(usual))
+        facts = self._flow(odd) ^ self._flow(usual)
+        if facts:
+            losses = sorted({fact.loss for fact in facts if fact.loss})
+            parameters = sorted({fact.parameter for fact in facts if fact.parameter})
+            phrase = f"another flow from {some(losses, 3)}"
+            if parameters:
+                phrase += f" to {some(parameters, 3)}"
+            phrases.append(phrase)
+        if odd.iterations != usual.iterations:
+            phrases.append(f"{counted(odd.iterations, 'iteration')}, not {usual.iterations:,}")
+        return phrases
 
     def _alike(self, key: Callable[[Report], Hashable]) -> list[Files]:
         """Group the reports by `key`. The largest group comes first, and of two as large, the healthier."""
@@ -159,7 +191,18 @@ def _shows_origin(finding: Finding) -> bool:
     return finding.code == "nonfinite-gradient" and any(site.role == "origin" for site in finding.sites)
 
 
-def _flow(report: Report) -> frozenset[_Fact]:
+def _contrasts_in_findings(odd: dict[Hashable, str], usual: dict[Hashable, str]) -> list[str]:
+    extra = dict.fromkeys(tag for identity, tag in odd.items() if identity not in usual)
+    missing = dict.fromkeys(tag for identity, tag in usual.items() if identity not in odd)
+    kinds = {
+        "has": [tag for tag in extra if tag not in missing],
+        "has another": [tag for tag in extra if tag in missing],
+        "lacks": [tag for tag in missing if tag not in extra],
+    }
+    return [f"{verb} {some(tags, 3)}" for verb, tags in kinds.items() if tags]
+
+
+def _facts(report: Report) -> set[_Fact]:
     """Return what the flow table says. Norms differ with each rank's data, so they are no part of it."""
     facts = set()
     for loss in report.losses:
@@ -167,30 +210,17 @@ def _flow(report: Report) -> frozenset[_Fact]:
         facts.update(_Fact(loss.name, parameter) for parameter in loss.reaches)
         for fate in loss.fates:
             facts.update(_Fact(loss.name, parameter, fate.state, fate.by) for parameter in fate.parameters)
-    return frozenset(facts)
+    return facts
 
 
-def _behaviour(report: Report) -> Hashable:
-    """Return a key that is equal for reports that agree."""
-    return _flow(report), frozenset(map(identity_of, report.findings)), report.iterations
+def _cells_in_doubt(reports: list[Report]) -> set[tuple[str, str]]:
+    """Return the cells that can't tell ranks apart, as a loss and a parameter.
 
-
-def _contrasts(odd: Report, usual: Report) -> list[str]:
-    """Return a phrase for each way in which the odd report differs from the usual one."""
-    phrases = []
-    for one, other, verb in ((odd, usual, "has"), (usual, odd, "lacks")):
-        known = set(map(identity_of, other.findings))
-        tags = [finding_tag(finding) for finding in one.findings if identity_of(finding) not in known]
-        if tags:
-            phrases.append(f"{verb} {some(list(dict.fromkeys(tags)), 3)}")
-    facts = _flow(odd) ^ _flow(usual)
-    if facts:
-        losses = sorted({fact.loss for fact in facts if fact.loss})
-        parameters = sorted({fact.parameter for fact in facts if fact.parameter})
-        phrase = f"another flow from {some(losses, 3)}"
-        if parameters:
-            phrase += f" to {some(parameters, 3)}"
-        phrases.append(phrase)
-    if odd.iterations != usual.iterations:
-        phrases.append(f"{counted(odd.iterations, 'iteration')}, not {usual.iterations:,}")
-    return phrases
+    Under ZeRO, each rank follows only the gradients of its own shard, into a flat copy that is another on each rank.
+    """
+    facts = set().union(*map(_facts, reports))
+    unknown = {(fact.loss, fact.parameter) for fact in facts if fact.state == "unknown"}
+    if not unknown:
+        return unknown
+    bare = {parameter.name for report in reports for parameter in report.parameters if not parameter.module}
+    return unknown | {(fact.loss, fact.parameter) for fact in facts if fact.parameter in bare}

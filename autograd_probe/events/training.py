@@ -28,6 +28,7 @@ class Backward:
     reading: Reading
     watched: bool = False  # hooks or retain_grad see its gradients
     outer: Backward | None = None  # it runs inside that one, as a reentrant checkpoint's does
+    begun_at: Stack | None = None  # if it is passed the gradient of an earlier backward: the line of the first
 
 
 @dataclass(eq=False)

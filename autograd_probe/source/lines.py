@@ -49,6 +49,7 @@ class TorchPart(enum.Flag):
     DDP = enum.auto()
     DISTRIBUTED = enum.auto()
     SHARDING = enum.auto()  # FSDP and DTensor
+    PIPELINE = enum.auto()
     DRY_RUN = enum.auto()  # a pipeline stage runs on uninitialised memory, to learn its shapes
     COMPILED_RUNTIME = enum.auto()
     PRINTING = enum.auto()
@@ -209,6 +210,8 @@ def _origin_of(file: str) -> Origin:
     path = pathlib.Path(os.path.realpath(file))
     if path.is_relative_to(_OWN_FOLDER):
         return Origin.PROBE
+    if path.stem == "typing_extensions":  # it wraps torch's deprecated functions, as `warnings` does from 3.13 on
+        return Origin.PYTHON
     if "site-packages" in path.parts or "dist-packages" in path.parts or path.is_relative_to(_python_folder("scripts")):
         return Origin.LIBRARY
     if path.is_relative_to(_python_folder("stdlib")):

@@ -56,6 +56,8 @@ def cleared_after(stack: Stack, *clears: str) -> Rewrite | None:
     tree, update = found
     if isinstance(update, ast.Return) or hasattr(update, "body"):
         return None
+    if stack.user and stack.user.function == "<lambda>":  # the statement only defines it, as for a hook
+        return None
     if uses_attribute(update, "grad"):  # it is an update by hand, and a loop around it goes over the parameters
         loop = tree.parents[update]
         if isinstance(loop, ast.For) and not uses_attribute(loop, "backward"):

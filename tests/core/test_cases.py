@@ -47,6 +47,7 @@ def ending(path, options):
     finally:
         hook.remove()
     weights = [p for optimizer in stepped.values() for group in optimizer.param_groups for p in group["params"]]
+    weights = [getattr(weight, "_local_tensor", weight) for weight in weights]
     bits = [tensor.detach().cpu().double().numpy().tobytes() for tensor in (*weights, torch.get_rng_state())]
     return outcome, (type(outcome.error), str(outcome.error).partition("\n")[0], outcome.printed, bits)
 

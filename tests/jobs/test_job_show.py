@@ -70,7 +70,8 @@ def test_strict_turns_any_ranks_finding_into_the_exit_status(tmp_path, severity,
 def test_what_ranks_share_is_shown_once(tmp_path):
     save_ranks(tmp_path, 11)
     text = show(tmp_path, "out-*.json").stdout
-    assert text.startswith("ranks 0-10 agree\n") and text.count("stepped by") == 1
+    assert text.startswith("ranks 0-10 have the same findings and flow; their weights were not compared\n")
+    assert text.count("stepped by") == 1
     assert "the gradient norms are those of rank 0" in text
 
 

@@ -43,9 +43,10 @@ class DeadLoss(Rule):
         if not backward.accumulates:
             return
         suspects = _terms_with_cuts(backward)
+        line = backward.begun_at or backward.stack
         for share in backward.flow.shares:
             if share.cut and not backward.outer:
-                self._stopped_at[share.cut.stack].add(backward.stack)
+                self._stopped_at[share.cut.stack].add(line)
             if share.state not in CONNECTED:
                 continue
             for term in share.terms:

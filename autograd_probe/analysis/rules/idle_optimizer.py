@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from autograd_probe import events
 from autograd_probe.analysis.rule import Rule
+from autograd_probe.analysis.rules.unreached_parameter import UnreachedParameter
 from autograd_probe.analysis.sites import present, site, stack_of
 from autograd_probe.analysis.wording import listed, names_of, spelled, summary
 from autograd_probe.report_data import Finding
@@ -22,6 +23,8 @@ class IdleOptimizer(Rule):
         if program.gaps.may_have_missed_turn() or not program.losses.any_backward:
             return
         idle = [optimizer for optimizer in program.optimizers if self._is_idle(optimizer)]
+        unreached = set(self.other_rule(UnreachedParameter).unreached())  # then no hook came to step it
+        idle = [optimizer for optimizer in idle if not unreached.issuperset(optimizer.parameters)]
         parameters = [parameter for optimizer in idle for parameter in optimizer.parameters]
         if not parameters:
             return
@@ -39,4 +42,6 @@ class IdleOptimizer(Rule):
     def _is_idle(self, optimizer: events.Optimizer) -> bool:
         """Any owner's step counts: a wrapper steps for the optimizer inside it, and another may have taken over."""
         steps = self.program.clock.steps
+        if optimizer.is_inner:
+            return False
         return not any(owner in steps for parameter in optimizer.parameters for owner in parameter.owners)

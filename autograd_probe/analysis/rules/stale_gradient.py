@@ -68,6 +68,7 @@ class StaleGradient(Rule):
         self, step: Update, deposit: Deposit, parameters: list[events.Parameter], deposits: list[Deposit]
     ) -> Finding:
         """`deposit` is the stale one, and `deposits` are all that the step applied."""
+        parameters = self._uncleared_originals(deposits) or parameters
         part = summary(parameters)
         losses = [root.name for root in deposit.call.flow.roots]
         if isinstance(step, events.Step):
@@ -88,6 +89,14 @@ class StaleGradient(Rule):
             losses=losses,
             help=repairs,
         )
+
+    def _uncleared_originals(self, deposits: list[Deposit]) -> list[events.Parameter]:
+        """Return the parameters whose applied gradient has gone into their master copy's a second time."""
+        ledger = self.program.ledger
+        copied = ledger.masters.copied_parameters()
+        sources = dict.fromkeys(each for deposit in deposits for each in deposit.share.parameters if each in copied)
+        groups = ledger.groups(sources).items()
+        return [each for contents, group in groups if any(old.step for old in contents.deposits) for each in group]
 
     def _of_copy(self, step: events.Step, parameters: list[events.Parameter]) -> list[Advice]:
         """An optimizer that steps a master copy clears only that copy's gradient."""

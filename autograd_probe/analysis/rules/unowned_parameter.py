@@ -24,7 +24,7 @@ from autograd_probe.words import counted
 class _Sign(NamedTuple):
     """This is the sign that a parameter was left out by mistake. Parameters with the same one share a finding."""
 
-    kind: str  # unregistered, attached, unfrozen, weight, between or maybe-between
+    kind: str  # unregistered, attached, unfrozen, copied, weight, between or maybe-between
     stack: Stack | None  # where it was attached or unfrozen
     optimizer: events.Optimizer  # the one that should own it
 
@@ -83,6 +83,10 @@ class UnownedParameter(Rule):
         for optimizer in steps:
             for root in {parameter.module.root for parameter in optimizer.parameters if parameter.module}:
                 optimizers_of[root].append(optimizer)
+        masters = self.program.ledger.masters
+        for root, optimizer in masters.trained_models():
+            optimizers_of[root].append(optimizer)
+        never_written_back = masters.never_written_back()
         # The finding for a parameter that was replaced already names the one that took its place.
         already_named = {parameter.successor for parameter in self.other_rule(UnreachedParameter).unreached()}
 
@@ -95,6 +99,8 @@ class UnownedParameter(Rule):
                 continue
             model_optimizers = optimizers_of[parameter.module.root] if parameter.module else []
             sign = self._sign(parameter, model_optimizers)
+            if parameter in never_written_back:
+                sign = _Sign("copied", None, never_written_back[parameter])
             if sign is None and model_optimizers and parameter.module in passed and parameter in self._untrained:
                 kind = "between" if self._untrained[parameter] else "maybe-between"
                 sign = _Sign(kind, None, max(model_optimizers, key=_built_at))
@@ -131,7 +137,7 @@ class UnownedParameter(Rule):
             attachments = [parameter.attached, *(module.attached for module in lineage)]
             late = [change for change in attachments if change and change.serial > built]
             if late:
-                return _Sign("attached", late[-1].stack, optimizer)
+                return _Sign("attached", _users_part(late[-1].stack), optimizer)
             was_frozen = parameter.frozen is None or parameter.frozen.serial < built
             if was_frozen and parameter.unfrozen and parameter.unfrozen.serial > built:
                 return _Sign("unfrozen", parameter.unfrozen.stack, optimizer)
@@ -146,6 +152,7 @@ class UnownedParameter(Rule):
             "unregistered": "its parent keeps it in a plain list or dict, so parameters() leaves it out",
             "attached": f"it was attached after {name} was built",
             "unfrozen": f"it was unfrozen after {name} was built",
+            "copied": f"{name} applies its gradient to a copy, whose new values never come back",
             "weight": "it weighs the loss's terms, which suggests that it is meant to be learned",
             "between": "it lies between the loss and trained parts of its model, and still has its initial weights",
             "maybe-between": "it lies between the loss and trained parts of its model; if it was loaded, that is fine",
@@ -157,8 +164,17 @@ class UnownedParameter(Rule):
             sites=present(site(stack_of(optimizer.built), "built", f"built {name} without it"), site(stack, kind)),
             parameters=names_of(parameters),
             notes=[notes[kind]],
-            help=[_repair(sign, parameters, name)],
+            help=[self._repair_of_copy(sign, name) or _repair(sign, parameters, name)],
         )
+
+    def _repair_of_copy(self, sign: _Sign, optimizer_name: str) -> str:
+        """An optimizer of master weights is handed a copy, and never the parameter itself."""
+        if sign.kind == "copied":
+            return f"after each step of {optimizer_name}, write the copy back with copy_() under torch.no_grad()"
+        steps_copies = any(optimizer is sign.optimizer for _, optimizer in self.program.ledger.masters.trained_models())
+        if steps_copies and sign.kind != "unregistered":
+            return f"make the copies that {optimizer_name} steps on from all that is meant to be learned"
+        return ""
 
 
 def _repair(sign: _Sign, parameters: list[events.Parameter], optimizer_name: str) -> Advice:
@@ -173,6 +189,13 @@ def _repair(sign: _Sign, parameters: list[events.Parameter], optimizer_name: str
     if added is None:
         return f"build {optimizer_name} with it, or hand it over with add_param_group()"
     return Repair(f"if it is meant to be learned, hand it to the optimizer after line {added.end_line}", added)
+
+
+def _users_part(stack: Stack) -> Stack:
+    """Leave out torch's frames, so that all that one call of torch's has replaced shares a finding."""
+    while stack.line.code.torch_parts and stack.caller is not None:
+        stack = stack.caller
+    return stack
 
 
 def _built_at(optimizer: events.Optimizer) -> int:

@@ -31,7 +31,8 @@ class UnreachedParameter(Rule):
 
     def setup(self) -> None:
         self._missed: dict[events.Parameter, events.Step] = {}  # the latest step that found no gradient for it
-        self._reached: set[events.Parameter] = set()  # it had one at some time, or needs none
+        self._reached: set[events.Parameter] = set()  # it had one at some time
+        self._followers: set[events.Parameter] = set()  # it is computed from trained ones, and so needs none
         self._cuts: dict[events.Parameter, dict[Stack | None, events.Cut]] = collections.defaultdict(dict)
         self._backwards: dict[Stack, events.Flow] = {}  # the latest flow of each line that calls backward()
         self._excluded: dict[events.Parameter, Stack] = {}  # by that backward's inputs=
@@ -81,17 +82,28 @@ class UnreachedParameter(Rule):
     def on_overwritten(self, event: events.Overwritten) -> None:
         """A target network that follows another is not meant to get gradient."""
         if any(source.owners for source in event.sources):
-            self._reached.add(event.parameter)
+            self._followers.add(event.parameter)
 
     def unreached(self) -> list[events.Parameter]:
         """Return the parameters that this rule would report. Other rules ask, so as not to report the effects."""
         if self.program.has_failed:
             return []
-        never_reached = [parameter for parameter in self._missed if parameter.owners and parameter not in self._reached]
-        if self.program.gaps.stepped_elsewhere:  # a tensor that no module holds may be the copy that trains those
-            never_reached = [parameter for parameter in never_reached if parameter.module]
+        waiting = (*self._missed, *self._never_hooked())
+        owned = [parameter for parameter in waiting if parameter.owners and parameter not in self._followers]
+        copied = [each for each in self.program.ledger.masters.copied_parameters() if _was_never_frozen(each)]
+        if copied or self.program.gaps.stepped_elsewhere:  # a tensor that no module holds may be their master copy
+            owned = [parameter for parameter in owned if parameter.module]
+        never_reached = [parameter for parameter in (*owned, *copied) if parameter not in self._reached]
         # For one that was replaced and has no name, `unowned-parameter` on its successor makes the better message.
         return self.unignored(p for p in never_reached if not (p.anonymous and p.successor))
+
+    def _never_hooked(self) -> list[events.Parameter]:
+        """Where each parameter has an optimizer that its gradient's hook steps, one without a gradient has no step."""
+        steps = self.program.clock.steps
+        singles = [each for each in self.program.optimizers if len(each.parameters) == 1 and each.built]
+        lines = {stack_of(each.built) for each in singles if each in steps}
+        idle = [each.parameters[0] for each in singles if each not in steps and stack_of(each.built) in lines]
+        return [parameter for parameter in idle if _was_never_frozen(parameter) and parameter not in self._missed]
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         blamed_cuts = self.other_rule(DeadLoss).blamed_cuts
@@ -109,7 +121,7 @@ class UnreachedParameter(Rule):
             if forgotten:
                 cause, may_be_idle = forgotten, False
             elif cuts:
-                cause, may_be_idle = ("cut", cuts[0].stack), False
+                cause, may_be_idle = ("cut", _place_of(cuts[0])), False
             else:
                 cause, may_be_idle = ("uncut", self._excluded.get(parameter)), _container_of(parameter) in routed
             is_replaced = parameter.successor is not None
@@ -125,14 +137,18 @@ class UnreachedParameter(Rule):
     ) -> Finding:
         first = parameters[0]
         part = summary(parameters)
-        step = self._missed[first]
-        optimizer = spelled(step.optimizer)
-        owners = listed(self.program.name_of(owner) for parameter in parameters for owner in parameter.owners)
+        step = self._missed.get(first) or self.program.ledger.masters.copied_parameters().get(first)
+        stepper = step.optimizer if step else first.owners[0]
+        optimizer = spelled(stepper)
+        owning = [owner for parameter in parameters for owner in parameter.owners or [stepper]]
+        owners = listed(map(self.program.name_of, owning))
+        verb = "own" if len(set(map(self.program.name_of, owning))) > 1 else "owns"
+        owned = part if first.owners else f"a copy of {part}"
         found = "only zeros" if first in self._given_zeros else "no gradient"
         finding = self.finding(
             "note" if may_be_idle else "warning",
-            f"{owners} owns {part}, which got no gradient in {counted(self.program.clock.iterations, 'iteration')}",
-            sites=present(site(step.stack, "step", f"found {found} for {part}")),
+            f"{owners} {verb} {owned}, which got no gradient in {counted(self.program.clock.iterations, 'iteration')}",
+            sites=present(site(step.stack if step else None, "step", f"found {found} for {part}")),
             parameters=names_of(parameters),
             help=[f"no loss is computed from {part}: use it in the forward, or else freeze or remove it"],
         )
@@ -142,7 +158,7 @@ class UnreachedParameter(Rule):
         reaches_owned = any(parameter.owners for parameter in self._reached)
         cuts = self._cuts_of(first)
         if forgotten and first not in self._excluded and not successors:
-            self._blame_forgotten(finding, forgotten, cuts, step)
+            self._blame_forgotten(finding, forgotten, cuts, stepper)
         elif cuts:
             suspects = cut_repairs.suspects(cuts)
             _blame_cuts(finding, suspects, part, self.other_rule(DeadLoss).is_shared(suspects))
@@ -153,13 +169,13 @@ class UnreachedParameter(Rule):
         elif successors:
             finding.notes = [f"{summary(successors)} has taken its place, and {owners} does not own that"]
             finding.help = [f"build {optimizer} after the replacement"]
-            _blame_replacement(finding, step.optimizer, successors)
+            _blame_replacement(finding, stepper, successors)
         elif not self._reached and not self.program.losses.any_backward:
             finding.help = [f"no backward() ran: call it on the loss before {optimizer}.step()"]
         elif unowned and (first.anonymous or not reaches_owned):
             finding.notes = [f"the losses reach {summary(unowned)} instead, which no optimizer owns"]
             finding.help = [f"build {optimizer} from the model that runs, after any replacement of layers"]
-            _blame_replacement(finding, step.optimizer, unowned)
+            _blame_replacement(finding, stepper, unowned)
         elif may_be_idle:
             finding.notes = ["others in its container get a gradient only in some iterations, so it may just be idle"]
         if first in self._given_zeros:
@@ -167,7 +183,7 @@ class UnreachedParameter(Rule):
         return finding
 
     def _blame_forgotten(
-        self, finding: Finding, loss: events.Criterion, cuts: list[events.Cut], step: events.Step
+        self, finding: Finding, loss: events.Criterion, cuts: list[events.Cut], optimizer: events.Optimizer
     ) -> None:
         """A loss that was never used comes before any cut: the `detach()` of a baseline beside it is right."""
         name = name_of(loss)
@@ -175,7 +191,7 @@ class UnreachedParameter(Rule):
         finding.sites = present(created, *finding.sites)
         finding.losses = [name]
         finding.help = []
-        offer(finding, [self._use_of(loss, step)])
+        offer(finding, [self._use_of(loss, optimizer)])
         if loss.by_hand:
             finding.grade = "probable"
             finding.message += f", probably because {name} is never used"
@@ -189,16 +205,35 @@ class UnreachedParameter(Rule):
             if cut.standing is events.Standing.PLAIN:
                 offer(finding, [Repair(f"if {name} is only a metric, {other.title}", *other.rewrites)])
 
-    def _use_of(self, loss: events.Criterion, step: events.Step) -> Repair:
+    def _use_of(self, loss: events.Criterion, optimizer: events.Optimizer) -> Repair:
         """The loss joins a backward only if the same optimizer applies that. Otherwise it needs one of its own."""
         name = name_of(loss)
-        applied = [stack for stack, flow in self._backwards.items() if _reaches_owned(flow, step.optimizer)]
+        applied = [stack for stack, flow in self._backwards.items() if self._is_applied(flow, optimizer)]
         if not applied:
-            return Repair(f"call backward() on {name} before {spelled(step.optimizer)}.step()")
+            return Repair(f"call backward() on {name} before {spelled(optimizer)}.step()")
         rewrite = None
         if len(applied) == 1 and loss.is_scalar:
             rewrite = cut_rewrites.with_term_added(loss.operation.stack.innermost, applied[0].innermost)
         return Repair(f"add {name} to the loss, with the weight that it is meant to have", rewrite)
+
+    def _is_applied(self, flow: events.Flow, optimizer: events.Optimizer) -> bool:
+        """Whether the flow reaches what the optimizer trains. One that only hooks step follows any backward."""
+        if optimizer not in self.program.clock.steps:
+            return True
+        copied = self.program.ledger.masters.copied_parameters().items()
+        trained = {*optimizer.parameters, *(parameter for parameter, step in copied if step.optimizer is optimizer)}
+        return any(share.state in ARRIVING and not trained.isdisjoint(share.parameters) for share in flow.shares)
+
+
+def _was_never_frozen(parameter: events.Parameter) -> bool:
+    return bool(parameter.required_grad) and parameter.frozen is None
+
+
+def _place_of(cut: events.Cut) -> object:
+    """A helper that gathers is called for several models, and one repair of its line mends them all."""
+    if cut.kind == "collective" and cut.stack:
+        return cut.stack.innermost
+    return cut.stack
 
 
 def _blame_replacement(finding: Finding, optimizer: events.Optimizer, newcomers: list[events.Parameter]) -> None:
@@ -231,11 +266,6 @@ def _ends_at_any(loss: events.Criterion, cuts: list[events.Cut]) -> bool:
     """Tell whether the loss was used after all, and one of these cuts is why no backward got to it."""
     lines = [cut.at or cut.stack for cut in cuts]
     return any(flows(loss.operation.stack, line) for line in lines if line)
-
-
-def _reaches_owned(flow: events.Flow, optimizer: events.Optimizer) -> bool:
-    arriving = [share for share in flow.shares if share.state in ARRIVING]
-    return any(optimizer in parameter.owners for share in arriving for parameter in share.parameters)
 
 
 def _container_of(parameter: events.Parameter) -> events.Module | None:

@@ -15,6 +15,7 @@ from autograd_probe.capture.state.numbers import numbers_of
 from autograd_probe.capture.state.readout import Magnitude, Norms, Readout
 from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.capture.state.sampling import Sampling
+from autograd_probe.source.lines import TorchPart
 
 _MODULUS = 2**24 - 3  # a prime whose remainders float32 holds exactly
 
@@ -28,6 +29,7 @@ class Digests(Check):
 
     def setup(self) -> None:
         self._latest = -1  # the iteration
+        self._is_stage = False  # of a pipeline, whose ranks hold different layers under names that may be alike
 
     def before_backward(self, backward: RunningBackward) -> None:
         iteration = self.sampling.iteration
@@ -35,6 +37,9 @@ class Digests(Check):
             return
         self._latest = iteration
         if not has_other_ranks():
+            return
+        self._is_stage |= _runs_a_stage(backward)
+        if self._is_stage:
             return
         weights = self._replicated(backward)
         norms = self.readout.norms(list(weights.values()))
@@ -77,3 +82,11 @@ class Digests(Check):
         weights = {each: (norm, int(sums.value)) for each, norm, sums in entries if norm is not None and sums}
         if weights:
             self.context.emit(events.Digest(iteration, weights))
+
+
+def _runs_a_stage(backward: RunningBackward) -> bool:
+    """Whether torch's schedule runs it, or it starts from a gradient that no backward on this rank has made."""
+    if backward.stack.passes(TorchPart.PIPELINE):
+        return True
+    given = [gradient for gradient in backward.arguments.grad_outputs if gradient is not None]
+    return backward.event.begun_at is None and any(gradient.numel() > 1 for gradient in given)

@@ -21,7 +21,7 @@ FIRST_LOOK = 2
 LATER_LOOKS = (3, 10, 130)
 
 _SENT = "the gradient went to other ranks, and new weights came back; see the reports of those ranks"
-_UNSEEN = "the weights change, but the probe did not see which gradient went into the update"
+UNSEEN_UPDATE = "the weights change, but the probe did not see which gradient went into the update"
 
 
 class ForeignUpdates(Check):
@@ -88,7 +88,9 @@ class ForeignUpdates(Check):
         if change.value == 1:
             for leaf in leaves:
                 self._watched.pop(leaf, None)
-            self.context.emit(events.SteppedElsewhere([leaf.record for leaf in leaves if leaf.record], _UNSEEN))
+            were_sent = all(leaf.leaf_mask & self.gradients.sent_mask for leaf in leaves)
+            parameters = [leaf.record for leaf in leaves if leaf.record]
+            self.context.emit(events.SteppedElsewhere(parameters, _SENT if were_sent else UNSEEN_UPDATE))
 
 
 def _was_written(storage: StorageRecord, since: int) -> bool:

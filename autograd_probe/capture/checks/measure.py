@@ -65,7 +65,7 @@ class Measure(Check):
         """Return why an extra backward over this graph could be noticed, if it could."""
         if self.names.ddp_models or any(leaf.is_unsharded for leaf in backward.leaves):
             return "an extra backward in a distributed model could start a collective"
-        if backward.continues_another:
+        if backward.event.begun_at is not None:
             self.context.emit(_PASSED_ON)
             return "its terms can't be told apart in a gradient that is passed to backward()"
         if is_compiled_autograd_on():

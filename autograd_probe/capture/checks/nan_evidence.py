@@ -116,5 +116,20 @@ class KeptEvidence:
             if spoiled and is_finite(entry.evidence.seeds):
                 return origin_of(entry.evidence, spoiled)
             # A backward that began with a spoiled gradient has no origin inside it, and later ones are no evidence.
+            if spoiled and entry.evidence.passed_from:
+                return self._origin_before(entry)
             unexplained = {target for target in unexplained if spoiled.isdisjoint(entry.held.get(target, ()))}
+        return None
+
+    def _origin_before(self, later: _Entry) -> Suspect | None:
+        """Follow a spoiled gradient that was passed to `backward(gradient)` back through the stages before."""
+        copies = set(later.evidence.passed_from)
+        for entry in reversed(self._entries[: self._entries.index(later)]):
+            spoiled = {
+                copy for copy, check in entry.evidence.leaves.values() if copy in copies and not is_finite(check)
+            }
+            if spoiled and is_finite(entry.evidence.seeds):
+                return origin_of(entry.evidence, spoiled)
+            if spoiled:
+                copies = set(entry.evidence.passed_from)
         return None

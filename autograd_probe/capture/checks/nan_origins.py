@@ -8,6 +8,7 @@ numbers in the `Graph`, and a gradient is called spoiled if it isn't finite.
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autograd_probe import events
@@ -42,6 +43,7 @@ class Evidence:
     leaves: dict[int, tuple[events.Parameter, Finite]] = field(default_factory=dict)  # that it added to, if in doubt
     is_watched: bool = False  # `leaves` has every gradient as it arrived; see `own_gradients.py`
     seeds: Finite = True  # of the gradients that it started from
+    passed_from: Sequence[events.Parameter] = ()  # the copies in which an earlier backward had left those
     tampered: set[int] = field(default_factory=set)  # the nodes whose gradient passes a hook of the user's first
     nested: dict[int | None, Evidence] = field(default_factory=dict)  # by the reentrant checkpoint that ran each
 

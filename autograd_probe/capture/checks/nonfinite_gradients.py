@@ -60,7 +60,7 @@ class NonfiniteGradients(Check):
         checks = self._node_checks.get(backward.plan)
         if checks is None:
             checks = self._node_checks[backward.plan] = plan_checks(backward.graph, backward.plan.executed)
-        evidence = self._gathering[backward.event] = Evidence(checks)
+        evidence = self._gathering[backward.event] = Evidence(checks, passed_from=backward.passed_from)
         outer = backward.outer
         if outer is not None and outer.is_read and outer.event in self._gathering:
             self._gathering[outer.event].nested[outer.running_node()] = evidence

@@ -47,8 +47,9 @@ class OwnGradients(Part):
         """Return the answers, which the backward will fill in, or None if `.grad` will still show them afterwards."""
         if not backward.arguments.accumulate_grad:
             return None
-        may_be_reduced = bool(self.names.ddp_models) or backward.event.watched  # ZeRO reduces in gradient hooks
-        if not (may_be_reduced and has_other_ranks()) and not self.is_sharded(backward):
+        is_averaged = bool(self.names.ddp_models) and has_other_ranks()
+        may_be_moved = backward.event.watched and (has_other_ranks() or self._has_unowned_weights(backward))
+        if not (is_averaged or may_be_moved or self.is_sharded(backward)):
             return None
         graph = backward.graph
         entries = zip(graph.accumulators, graph.variables, backward.leaves, backward.plan.groups, strict=True)
@@ -64,6 +65,11 @@ class OwnGradients(Part):
             else:
                 backward.node_hooks.append(graph.nodes[number].register_prehook(hook))
         return watch.leaves
+
+    def _has_unowned_weights(self, backward: RunningBackward) -> bool:
+        """Hooks may carry their gradients off to the bucket of a master copy, as ZeRO's do."""
+        records = (leaf.record for leaf in backward.leaves)
+        return any(record and record.module and not record.owners for record in records)
 
     def _hook(
         self, watch: _Watch, number: int, parameter: events.Parameter, grads: tuple[Tensor | None, ...], *_: object

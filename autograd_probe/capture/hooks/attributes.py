@@ -18,7 +18,7 @@ from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.tracking.cuts import Cuts
 from autograd_probe.capture.tracking.hook_lines import HookLines
-from autograd_probe.source.lines import Stack
+from autograd_probe.source.lines import Stack, TorchPart
 
 
 class Attributes(Part):
@@ -59,6 +59,8 @@ class Attributes(Part):
         elif name == "requires_grad":
             if subject.requires_grad != call.before and subject.grad_fn is None:
                 self._note_flag(subject, call.stack)
+                if call.stack.passes(TorchPart.DISTRIBUTED):
+                    self.cuts.collectives.note_unpickled(subject, call)
         elif name == "deepcopy":
             self.cuts.rewrapped(subject, result, call.stack, "deepcopy", "copy")
         else:

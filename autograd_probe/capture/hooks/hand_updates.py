@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from autograd_probe import events
+from autograd_probe.capture.checks.foreign_updates import UNSEEN_UPDATE
 from autograd_probe.capture.checks.registry import Checks
 from autograd_probe.capture.internals.functions import COPYING_INTO, ZEROING, ZEROING_IF_GIVEN_ZERO
 from autograd_probe.capture.state.arguments import extent_of, shape_of
@@ -15,6 +16,7 @@ from autograd_probe.capture.state.fingerprints import fingerprint
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import Detached, Leaf, StorageRecord, merged_gradients, next_serial
 from autograd_probe.capture.state.running import RunningOp
+from autograd_probe.capture.tracking.arrivals import GradientArrivals
 from autograd_probe.capture.tracking.gradients import Gradients, is_zero
 from autograd_probe.capture.tracking.writes import Writes
 from autograd_probe.source.lines import Stack, TorchPart
@@ -34,6 +36,7 @@ class HandUpdates(Part):
     writes: Writes
     gradients: Gradients
     checks: Checks
+    arrivals: GradientArrivals
 
     def setup(self) -> None:
         self._follows_trained: set[events.Parameter] = set()  # overwritten from an owned parameter, as an average is
@@ -55,7 +58,9 @@ class HandUpdates(Part):
             else:
                 for leaf in self._leaves_under(target, storage):
                     leaf.is_loaded |= len(tensors) > 1
-                    self._write_parameter(leaf, target, value, call.stack, serial)
+                    mixes_in = len(tensors) > 1 and call.kind.torch_name not in COPYING_INTO
+                    own_value = self._value_in_hook(leaf, value) if mixes_in and self.context.backwards else value
+                    self._write_parameter(leaf, target, own_value, call.stack, serial)
 
     def _value_of(self, operands: list[Tensor]) -> Detached:
         """Return the provenance of what is written, and note that the gradients among the operands were used."""
@@ -64,10 +69,20 @@ class HandUpdates(Part):
             source = self.gradients.use(operand)
             if source is None:
                 continue
-            value.leaf_mask |= source.leaf_mask
+            value.leaf_mask |= source.leaf_mask | source.frozen_mask
             value.is_zero = is_zero(source) and len(operands) == 1
             if source.gradients:
                 value.gradients = merged_gradients(value.gradients, source.gradients)
+        return value
+
+    def _value_in_hook(self, leaf: Leaf, value: Detached) -> Detached:
+        """A hook may update a weight from the gradient that it is given, which is in no `.grad` yet."""
+        parameter = leaf.record
+        if parameter is None or parameter.owners or parameter.is_input or value.gradients:
+            return value
+        if self.arrivals.hand_to_hook(leaf):
+            return self.gradients.use_of(leaf)
+        self.context.emit(events.SteppedElsewhere([parameter], UNSEEN_UPDATE))
         return value
 
     def _leaves_under(self, target: Tensor, storage: StorageRecord) -> Iterable[Leaf]:
@@ -94,7 +109,9 @@ class HandUpdates(Part):
             elif is_whole and copies:
                 self.gradients.assign(leaf, value, call.stack)
             elif value.gradients:
-                self.gradients.assign(leaf, value, call.stack, adds=True)
+                # A flat gradient is filled piece by piece, so the first copy after its step starts it anew.
+                starts_anew = copies and leaf.record in self.gradients.used_up
+                self.gradients.assign(leaf, value, call.stack, adds=not starts_anew)
 
     def _write_parameter(self, leaf: Leaf, tensor: Tensor, value: Detached, stack: Stack, serial: int) -> None:
         """A write of a value that was computed from gradients is an update. `tensor` holds the result."""

@@ -25,6 +25,7 @@ _PARTS = {
     "torch.distributed": TorchPart.DISTRIBUTED,
     "torch.distributed.fsdp": TorchPart.SHARDING | TorchPart.GRADIENT_UPKEEP,
     "torch.distributed.fsdp.sharded_grad_scaler": TorchPart.GRAD_SCALER,
+    "torch.distributed.pipelining": TorchPart.PIPELINE,
     "torch.distributed.tensor": TorchPart.SHARDING,
     "torch.nn": TorchPart.NN,
     "torch.nn.modules.activation": TorchPart.LAYER_WITH_INPLACE,

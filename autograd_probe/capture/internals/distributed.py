@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import sys
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from autograd_probe.capture.internals.functions import FILLING_COLLECTIVES
 from autograd_probe.capture.internals.nodes import ACCUMULATE_GRAD, Node, safe_grad_fn_of
+from autograd_probe.source.lines import Origin, Stack
 
 
 def has_other_ranks() -> bool:
     distributed = torch.distributed
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def collective_called(stack: Stack) -> str:
+    """Return the outermost of torch's own collectives on the stack. Old names call the new ones."""
+    in_torch = itertools.takewhile(lambda line: line.origin in (Origin.TORCH, Origin.PYTHON), stack)
+    names = [line.function for line in in_torch if line.function in FILLING_COLLECTIVES]
+    return next(reversed(names), "")
+
+
+def object_being_gathered(frame: FrameType | None) -> object:
+    """If the frame runs inside `all_gather_object`, return what this rank has given to that."""
+    gather = inspect.unwrap(torch.distributed.all_gather_object).__code__
+    while frame is not None and frame.f_code is not gather:
+        frame = frame.f_back
+    return frame and frame.f_locals.get("obj")
 
 
 # FullyShardedDataParallel joins the parameters of a unit into one flat parameter, and computes with views of that.

@@ -132,9 +132,18 @@ class Optimizers(Part):
         record.parameters = self.parameters.of(tensors, places, are_trained=True)
         for parameter, leaf in zip(record.parameters, known.leaves, strict=True):
             parameter.is_input = False
+            _stand_for_itself(leaf)
             parameter.successor = leaf.successor.record if leaf.successor else None
             if record not in parameter.owners:
                 parameter.owners.append(record)
+
+
+def _stand_for_itself(leaf: Leaf) -> None:
+    """A master copy may be a plain tensor. What is computed from it comes from it, and no longer from its original."""
+    storage = leaf.storage
+    if not leaf.is_parameter and storage is not None and len(storage.leaves) == 1:
+        storage.provenance = leaf.while_frozen
+        storage.aliases = None
 
 
 def _disown(optimizer: events.Optimizer) -> None:

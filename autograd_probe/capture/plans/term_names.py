@@ -16,7 +16,7 @@ from autograd_probe.capture.state.provenance import (
     Detached,
 )
 from autograd_probe.source.holders import Holder, HolderKind, callee_name, holders_of
-from autograd_probe.source.lines import Origin, Stack, shared_depth
+from autograd_probe.source.lines import Origin, Stack, TorchPart, shared_depth
 from autograd_probe.source.syntax import brief, dotted, expression_at, text_at
 
 LONGEST_NAME = 48
@@ -223,6 +223,8 @@ def holders_in_call(call: Stack, position: int | None) -> list[Holder]:
 
     If the call runs several losses, `position` is the place of this one among them.
     """
+    if call.passes(TorchPart.PIPELINE):  # `schedule.step(x)` is given the data, and gets the loss from the last stage
+        return [Holder("loss", HolderKind.FUNCTION, len(call.levels) - 1, False)]
     expression = expression_at(call.innermost)
     if expression is None:
         return []

@@ -34,6 +34,13 @@ class Deposits:
         awaited = self._still_awaited()
         return self._arrived([key for key in map(id, tensors) if key in awaited], is_completed=False)
 
+    def early(self, position: int) -> Arrivals:
+        """Return what is about to arrive for the variable at that position."""
+        record = self._leaves[position].record
+        if self._still_awaited().pop(id(self._variables[position]), None) is None or record is None:
+            return {}
+        return {share: [record] for share in self._plan.groups[position]}
+
     def handed_on(self, parameters: Container[events.Parameter | None]) -> Arrivals:
         """Return what FSDP has moved to these parameters' shards, in the middle of the backward."""
         leaves = self._leaves

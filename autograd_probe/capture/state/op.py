@@ -127,6 +127,7 @@ class Op(Provenance):
     is_scalar = False
     leaves: tuple[Leaf, ...] = ()  # among its own arguments
     frozen_weights = 0  # the mask of the frozen parameters from which alone an argument was computed
+    given_gradient: Provenance | None = None  # an argument without history that was computed from gradients
     entering_cuts: tuple[CutPoint, ...] = ()  # those of its arguments that have no history
     passed_on: tuple[Provenance | None, ...] = ()  # for a Function whose results are just its arguments: theirs
     is_compiled = False  # it is a compiled graph, and `passed_on` has a record for each of its results

@@ -69,7 +69,7 @@ class RunningBackward:
     deposits: Deposits | None = None
     first_node: int = 0  # the sequence number of the first node that create_graph=True will make
     has_inserted_mode: bool = False
-    continues_another: bool = False  # it starts from the gradient that an earlier backward left, and has its terms
+    passed_from: list[events.Parameter] = field(default_factory=list)  # the copies whose `.grad` it starts from
     node_hooks: list[RemovableHandle] = field(default_factory=list)  # removed when it ends
     # Each write comes with a `readout.Magnitude`, which is 1 if the saved values really differ.
     untracked_writes: list[tuple[events.UntrackedWrite, Any]] = field(default_factory=list)

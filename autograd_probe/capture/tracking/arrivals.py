@@ -9,6 +9,7 @@ from autograd_probe.capture.internals.tensors import grad_of, local_shard
 from autograd_probe.capture.state.deposits import Deposits
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.plan import Arrivals
+from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.capture.tracking.ddp import DdpReducers
 from autograd_probe.capture.tracking.flat_shards import FlatShards
@@ -42,6 +43,21 @@ class GradientArrivals(Part):
                 if shards:  # FSDP has handed them the gradients of the graph's leaves
                     records = {leaf.record for leaf in self.tensors.leaves_of(shards)}
                     self._announce(backward, backward.deposits.handed_on(records))
+
+    def hand_to_hook(self, leaf: Leaf) -> bool:
+        """If a hook on that leaf is running, announce the gradient that it was given, and return True."""
+        backward = self.context.backwards[-1]
+        number = backward.running_node()
+        if backward.deposits is None or leaf.record is None or number not in backward.graph.accumulators:
+            return False
+        position = backward.graph.accumulators.index(number)
+        if backward.leaves[position] is not leaf:
+            return False
+        arrived = backward.deposits.early(position)
+        if arrived:
+            self.gradients.clear([leaf.record], None)  # what `.grad` still holds has no part in the hook's argument
+            self._announce(backward, arrived)
+        return True
 
     def after_backward(self, backward: RunningBackward) -> None:
         if backward.deposits is not None:

@@ -21,7 +21,7 @@ from autograd_probe.capture.state.provenance import (
     reachable_from,
 )
 from autograd_probe.capture.state.traced_stacks import grad_switch, stack_below
-from autograd_probe.capture.tracking.cuts import lines_before_weights, with_discrete_end
+from autograd_probe.capture.tracking.derivations import lines_before_weights, with_discrete_end
 from autograd_probe.events import Standing
 from autograd_probe.source.lines import Line
 

@@ -220,8 +220,7 @@ class Gradients(Part):
             leaf.grad_storage = None
             if storage is None or storage() is None or leaf.record not in self.holding:
                 continue
-            gradient = self._gradient_of(leaf.leaf_mask)
-            self.note_use(gradient)
+            gradient = self.use_of(leaf)
             if storage.gradients and len(storage.gradients) == 1:
                 storage.provenance = gradient
                 storage.aliases = storage.gradients = None
@@ -235,6 +234,12 @@ class Gradients(Part):
         if provenance is not None:
             self.note_use(provenance)
         return provenance
+
+    def use_of(self, leaf: Leaf) -> Detached:
+        """Note that the leaf's gradient is used, and return its provenance."""
+        gradient = self._gradient_of(leaf.leaf_mask)
+        self.note_use(gradient)
+        return gradient
 
     def note_use(self, value: Provenance) -> None:
         if not value.gradients or not isinstance(value, Detached) or not value.is_gradient:

@@ -40,7 +40,7 @@ from autograd_probe.capture.tracking.finite_values import FiniteValues
 from autograd_probe.capture.tracking.gradients import Gradients
 from autograd_probe.capture.tracking.summand_values import SummandValues
 from autograd_probe.capture.tracking.suspect_losses import suspicion_of
-from autograd_probe.source.lines import Stack
+from autograd_probe.source.lines import Stack, TorchPart
 
 MOST_GRAPH_STARTS = 1000  # in one iteration
 _GRAD = Kind("grad")
@@ -96,6 +96,7 @@ class OpRecords(Part):
                     op.frozen_weights |= source.frozen_mask
                 if source.gradients:
                     self.gradients.note_use(source)
+                    op.given_gradient = source
                 continue
             leaves += (leaf,)
             if leaf.record is None and not leaf.module_was_asked:
@@ -116,7 +117,7 @@ class OpRecords(Part):
 
     def _note_if_loss(self, op: Op, call: RunningOp) -> None:
         """Tell the sinks of a loss when its line first runs, so that they notice if no backward ever reaches it."""
-        if self.thread.backward:
+        if self.thread.backward or call.stack.passes(TorchPart.DRY_RUN):
             return
         self._possible_losses.add(call.stack)
         by_hand = not call.kind.is_criterion

@@ -15,15 +15,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from autograd_probe import events
+from autograd_probe.capture.state.graph import Graph
 from autograd_probe.capture.state.op import Op
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.plan import Plan
 from autograd_probe.capture.state.provenance import Leaf, Provenance
 from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.capture.tracking.gradients import Gradients
-from autograd_probe.source.lines import Stack
+from autograd_probe.source.lines import Stack, TorchPart
 
 MOST_SOURCES = 64  # the backwards that one gradient is traced to, and the plans that are derived from one
+
+_SPLIT_BACKWARD = "the schedule splits each backward into one for inputs and one for weights; try a 1F1B schedule"
 
 
 class Source(NamedTuple):
@@ -31,6 +34,7 @@ class Source(NamedTuple):
 
     flow: events.Flow
     terms: tuple[events.Term, ...]
+    begun_at: Stack  # the line of the first backward in the chain
     cut_at: Stack | None = None  # the line that made the copy at which that backward ended
 
 
@@ -64,6 +68,9 @@ class PassedGradients(Part):
         """Note the terms in what `grad()` returned for copies and activations."""
         if backward.arguments.create_graph:  # its results are a part of the forward
             return
+        if backward.stack.passes(TorchPart.PIPELINE):
+            weights = [leaf.record for leaf in backward.leaves if leaf.record and not leaf.record.is_input]
+            self.context.emit(events.NotFollowed(weights, _SPLIT_BACKWARD))
         for position in self._copies_in(backward):
             self._in_leaves[backward.leaves[position]] = (_source_at(backward, position),)
         plan, graph = backward.plan, backward.graph
@@ -71,7 +78,8 @@ class PassedGradients(Part):
             number = graph.index.get(wanted.grad_fn) if isinstance(wanted, Tensor) else None
             op = None if number is None else graph.ops[number]
             if number is not None and op is not None:
-                self._in_results[backward.stack, op.stack] = Source(plan.flow, tuple(plan.terms_in(plan.masks[number])))
+                terms = tuple(plan.terms_in(plan.masks[number]))
+                self._in_results[backward.stack, op.stack] = Source(plan.flow, terms, _begun_at(backward))
 
     def _copies_in(self, backward: RunningBackward) -> list[int]:
         """Return the variables that were made from another value, and so are no weights."""
@@ -95,7 +103,7 @@ class PassedGradients(Part):
                     derived.clear()
                 derived[by_root] = self._joined(plan, by_root)
             backward.plan = derived[by_root]
-            backward.continues_another = True
+            backward.event.begun_at = next(source.begun_at for sources in by_root for source in sources)
         elif outer.plan in self._replacements:  # a reentrant checkpoint carries the terms of the backward around it
             derived = self._derived.setdefault(plan, {})
             if not derived:
@@ -107,15 +115,16 @@ class PassedGradients(Part):
         found: list[Sources] = []
         for root, gradient in zip(backward.graph.roots, backward.arguments.grad_outputs, strict=False):
             if gradient is None or gradient.numel() == 1:  # a single number only weighs a loss
-                found.append(())
+                found.append(self._sources_of(backward, _factor_of_surrogate(backward.graph, root), None))
             else:
-                found.append(self._sources_of(self.gradients.use(gradient), backward.graph.ops[root]))
+                found.append(self._sources_of(backward, self.gradients.use(gradient), backward.graph.ops[root]))
         return tuple(found)
 
-    def _sources_of(self, gradient: Provenance | None, activation: Op | None) -> Sources:
+    def _sources_of(self, backward: RunningBackward, gradient: Provenance | None, activation: Op | None) -> Sources:
         if gradient is None:
             return ()
         leaves = [leaf for mask in (gradient.gradients or {}).values() for leaf in self.tensors.leaves_in(mask)]
+        backward.passed_from += [leaf.record for leaf in leaves if leaf.record and leaf in self._in_leaves]
         sources = [source for leaf in leaves for source in self._in_leaves.get(leaf, ())]
         if activation is not None:
             keys = [(cut.stack, activation.stack) for cut in gradient.cuts if cut.kind == "grad"]
@@ -165,6 +174,19 @@ class PassedGradients(Part):
         return derived
 
 
+def _factor_of_surrogate(graph: Graph, number: int) -> Provenance | None:
+    """Return the gradient in `(activation * gradient).sum()` or in their dot product, which passes it on as well."""
+    while True:
+        op = graph.ops[number]
+        if op is None or len(graph.children[number]) != 1:
+            return None
+        if op.kind.stem in ("dot", "mul") and op.given_gradient is not None:
+            return op.given_gradient
+        if op.kind.stem not in ("sum", "mean", "mul", "div"):
+            return None
+        number = graph.children[number][0]
+
+
 def _is_copy(leaf: Leaf) -> bool:
     return bool(leaf.cuts) and leaf.record is not None and not leaf.record.owners
 
@@ -173,7 +195,11 @@ def _source_at(backward: RunningBackward, position: int) -> Source:
     leaf = backward.leaves[position]
     shares = backward.plan.groups[position]
     terms = tuple(term for share in shares if share.state != "weight-0" for term in share.terms)
-    return Source(backward.plan.flow, terms, leaf.cuts[0].stack if leaf.cuts else None)
+    return Source(backward.plan.flow, terms, _begun_at(backward), leaf.cuts[0].stack if leaf.cuts else None)
+
+
+def _begun_at(backward: RunningBackward) -> Stack:
+    return backward.event.begun_at or backward.stack
 
 
 def _bridge(source: Source) -> None:

@@ -1,6 +1,7 @@
 """Programs for two ranks in which a shard, a copy or another rank gets the gradient."""
 
 import functools
+import inspect
 import warnings
 
 import torch
@@ -11,11 +12,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleavedZeroBubble
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+
+from autograd_probe import load
 
 warnings.simplefilter("ignore")
 PROGRAMS = []
@@ -33,44 +36,73 @@ def variant(function, name, options=None, **arguments):
 
 
 class Net(nn.Module):
-    def __init__(self, recomputes=False):
+    def __init__(self, fault="", recomputes=False):
         super().__init__()
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
         self.head = nn.Linear(4, 2)
         self.side = nn.Linear(4, 2)
-        self.recomputes = recomputes
+        self.fault, self.recomputes = fault, recomputes
 
     def forward(self, x):
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if self.recomputes else block(x)
-        return self.head(x), self.side(x.detach())
+        gate = self.head(x).sigmoid()
+        if self.fault == "inplace":
+            gate *= 2
+        return gate, self.side(x.detach())
 
 
-def backward(model, uses_side=True, spoils_side=False, shift=None):
+def backward(model, fault="", spoils_side=False, shift=None):
     main, side = model(torch.randn(5, 4) + (dist.get_rank() if shift is None else shift))
     main_loss = F.mse_loss(main.float(), torch.ones(5, 2))
     distance = (side.float() * float(not spoils_side)).square().sum(1).sqrt()
     side_loss = distance.mean()
-    loss = main_loss + side_loss if uses_side else main_loss
+    if fault == "detached":
+        side_loss = side_loss.detach()
+    loss = main_loss if fault == "left_out" else main_loss + side_loss
     loss.backward()
 
 
-def train(model, optimizer=None, clears=True, uses_side=True, spoiler=None, shift=None):
-    """On the rank `spoiler`, the second backward makes a NaN that reaches only the side head."""
-    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.01)
+def weights_of(model, fault):
+    return [p for name, p in model.named_parameters() if not (fault == "unowned" and "blocks.1" in name)]
+
+
+def train(model, optimizer=None, fault="", shift=None):
+    """With the fault `nan`, rank 1 makes one in its last backward, and only for the side head."""
+    optimizer = optimizer or torch.optim.AdamW(weights_of(model, fault), lr=0.01)
     for step in range(3):
-        backward(model, uses_side, (dist.get_rank(), step) == (spoiler, 1), shift)
+        backward(model, fault, (fault, dist.get_rank(), step) == ("nan", 1, 2), shift)
         optimizer.step()
-        if clears:
+        if fault != "uncleared":
             optimizer.zero_grad()
     return model
 
 
-# FullyShardedDataParallel
+def with_each_fault(function, name, options=None, **arguments):
+    for fault in ("", "detached", "left_out", "uncleared", "unowned", "inplace", "nan"):
+        variant(function, f"{name}_{fault or 'healthy'}", options, fault=fault, **arguments)
 
 
-def flat(originals=True, recomputes=False, freezes=False, precision=None, **training):
-    net = Net(recomputes)
+def in_shards(net, compiles=False):
+    for block in net.blocks:
+        if compiles:
+            block.compile(backend="aot_eager")
+        fully_shard(block)
+    return fully_shard(net)
+
+
+def fsdp2(fault, compiles=False):
+    model = in_shards(Net(fault), compiles)
+    return train(model, fault=fault)
+
+
+with_each_fault(fsdp2, "fsdp2")
+with_each_fault(fsdp2, "fsdp2_deep", {"deep": True})
+with_each_fault(fsdp2, "fsdp2_compiled", compiles=True)
+
+
+def fsdp1(fault="", originals=True, recomputes=False, freezes=False, precision=None):
+    net = Net(fault, recomputes)
     net.blocks[1][0].requires_grad_(not freezes)
     net.side.bias.requires_grad_(not freezes)
     model = FullyShardedDataParallel(
@@ -80,22 +112,14 @@ def flat(originals=True, recomputes=False, freezes=False, precision=None, **trai
         mixed_precision=precision,
         device_id=torch.device("cpu"),
     )
-    return train(model, **training)
+    return train(model, fault=fault)
 
 
-variant(flat, "flat_originals")
-variant(flat, "flat_checkpointed", {"deep": True, "measure": True}, recomputes=True)
-variant(flat, "flat_mixed_precision", precision=MixedPrecision(param_dtype=torch.bfloat16))
-variant(flat, "flat_partly_frozen", freezes=True)
-variant(flat, "flat_originals_never_cleared", clears=False)
-variant(flat, "flat_originals_side_left_out", uses_side=False)
-variant(flat, "flat_nan", spoiler=0)
-variant(flat, "flat_alone", originals=False)
-variant(flat, "flat_alone_never_cleared", originals=False, clears=False)
-variant(flat, "flat_alone_side_left_out", originals=False, uses_side=False)
-
-
-# Other ways to shard
+with_each_fault(fsdp1, "fsdp1")
+with_each_fault(fsdp1, "fsdp1_flat", originals=False)
+variant(fsdp1, "fsdp1_checkpointed", {"deep": True, "measure": True}, recomputes=True)
+variant(fsdp1, "fsdp1_mixed_precision", precision=MixedPrecision(param_dtype=torch.bfloat16))
+variant(fsdp1, "fsdp1_partly_frozen", freezes=True)
 
 
 def split(model):
@@ -103,30 +127,62 @@ def split(model):
     return parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
 
 
+def tensor_parallel(fault):
+    model = split(Net(fault))
+    return train(model, fault=fault, shift=0)
+
+
+with_each_fault(tensor_parallel, "tensor_parallel")
+
+
 @program
-def tensor_parallel():
-    model = split(Net())
-    return train(model, shift=0)
-
-
-def built_too_early(shard):
+def built_before_splitting():
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    shard(model)
+    split(model)
     return train(model, optimizer, shift=0)
 
 
-variant(built_too_early, "built_before_splitting", shard=split)
+def zero(fault):
+    model = DistributedDataParallel(Net(fault), find_unused_parameters=True)
+    optimizer = ZeroRedundancyOptimizer(weights_of(model, fault), torch.optim.Adam, lr=0.01)
+    return train(model, optimizer, fault)
 
 
-def zero(clears=True):
-    model = DistributedDataParallel(Net())
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
-    return train(model, optimizer, clears)
+with_each_fault(zero, "zero")
 
 
-variant(zero, "zero")
-variant(zero, "zero_never_cleared", clears=False)
+class FlatShard:
+    """As in ZeRO, each rank steps on a master copy of its half of the flattened weights."""
+
+    def __init__(self, parameters):
+        self.parameters = parameters
+        self.weights = torch.cat([p.detach().flatten() for p in parameters])
+        self.master = self.weights.chunk(2)[dist.get_rank()].clone().requires_grad_()
+        self.inner = torch.optim.Adam([self.master], lr=0.01)
+
+    @torch.no_grad()
+    def step(self):
+        gradients = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in self.parameters])
+        self.master.grad = torch.empty_like(self.master)
+        dist.reduce_scatter_tensor(self.master.grad, gradients)
+        self.inner.step()
+        dist.all_gather_into_tensor(self.weights, self.master)
+        for p, piece in zip(self.parameters, self.weights.split([p.numel() for p in self.parameters]), strict=True):
+            p.copy_(piece.view_as(p))
+
+    def zero_grad(self):
+        for p in self.parameters:
+            p.grad = None
+
+
+def flat_master(fault):
+    model = Net(fault)
+    optimizer = FlatShard(weights_of(model, fault))
+    return train(model, optimizer, fault)
+
+
+with_each_fault(flat_master, "flat_master")
 
 
 class Partitioned:
@@ -160,32 +216,23 @@ def partitioned():
     return train(model, Partitioned(model.parameters()))
 
 
-@program
-def steps_in_hooks_of_shards():
-    model = Net()
-    for part in (*model.blocks, model):
-        fully_shard(part)
-    optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+def hooks(fault):
+    model = in_shards(Net(fault))
+    optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in weights_of(model, fault)}
 
     def update(p):
         optimizers[p].step()
-        optimizers[p].zero_grad()
+        if fault != "uncleared":
+            optimizers[p].zero_grad()
 
-    for p in model.parameters():
+    for p in optimizers:
         p.register_post_accumulate_grad_hook(update)
-    for _ in range(3):
-        backward(model)
+    for step in range(3):
+        backward(model, fault, (fault, dist.get_rank(), step) == ("nan", 1, 2))
     return model
 
 
-@program
-def steps_inside_ddp():
-    net = Net()
-    _apply_optimizer_in_backward(torch.optim.SGD, net.parameters(), {"lr": 0.1})
-    model = DistributedDataParallel(net)
-    for _ in range(4):
-        backward(model)
-    return model
+with_each_fault(hooks, "hooks")
 
 
 @program
@@ -253,13 +300,7 @@ def pipeline_nan():
 @program
 def ddp_nan():
     model = DistributedDataParallel(Net())
-    return train(model, spoiler=1)
-
-
-@program
-def fsdp_nan():
-    model = fully_shard(Net())
-    return train(model, spoiler=1)
+    return train(model, fault="nan")
 
 
 def averaged_by_hand(skips_side=False, starts_apart=False, spoiler=None):
@@ -289,9 +330,22 @@ variant(averaged_by_hand, "averaged_from_different_starts", starts_apart=True)
 # Collectives in a loss
 
 
+def into_a_list(features):
+    pieces = [torch.empty_like(features) for _ in range(2)]
+    dist.all_gather(pieces, features)
+    return torch.cat(pieces)
+
+
+def with_own_piece(features):
+    pieces = [torch.empty_like(features) for _ in range(2)]
+    dist.all_gather(pieces, features)
+    pieces[dist.get_rank()] = features
+    return torch.cat(pieces)
+
+
 def into_one_tensor(features):
     everyones = torch.empty(2 * len(features), 2)
-    dist.all_gather_into_tensor(everyones, features)
+    dist.all_gather_into_tensor(everyones, features.detach())
     return everyones
 
 
@@ -308,12 +362,6 @@ def exchanged(features):
     return received
 
 
-def differentiable(features):
-    import torch.distributed.nn.functional as dist_nn
-
-    return torch.cat(dist_nn.all_gather(features))
-
-
 def contrast(gather):
     model = DistributedDataParallel(nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -327,7 +375,34 @@ def contrast(gather):
     return model
 
 
-for way in (into_one_tensor, without_gradients, exchanged, differentiable):
+def repaired(gather):
+    """Runs `contrast` with the edit that the probe gave for that way of gathering."""
+    report = load(f"{gather.__name__}-{dist.get_rank()}.json")
+    (change,) = report.findings[0].edits[0].changes
+    lines, first = inspect.getsourcelines(gather)
+    lines[change.line - first : change.end_line - first + 1] = [change.text]
+    namespace = dict(globals())
+    exec("".join(lines), namespace)
+    return contrast(namespace[gather.__name__])
+
+
+@program
+def both_batches_on_each_rank():
+    """What `contrast` is meant to compute with a gather, without any collective."""
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        x = torch.randn(4, 4)
+        features = model(torch.cat([x, x + 1]))
+        optimizer.zero_grad()
+        (features.var() + features.square().mean()).backward()
+        optimizer.step()
+    return model
+
+
+for way in (into_a_list, into_one_tensor, exchanged, without_gradients, with_own_piece):
     variant(contrast, way.__name__, gather=way)
+for way in (into_a_list, into_one_tensor, exchanged):
+    variant(repaired, f"{way.__name__}_repaired", gather=way)
 
 run_all(*PROGRAMS)

@@ -1,8 +1,8 @@
 """The loss runs in chunks on a detached copy of the hidden state, whose gradient then goes into the trunk.
 
 expect: clean
-reaches: hidden -> trunk.*
-applied: optimizer <- hidden
+reaches: chunk_loss -> trunk.*
+applied: optimizer <- chunk_loss
 """
 
 import torch

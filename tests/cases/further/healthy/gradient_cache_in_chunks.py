@@ -1,8 +1,8 @@
 """The loss runs on detached embeddings, and their gradient is then pushed through the encoder chunk by chunk.
 
 expect: clean
-reaches: surrogate -> encoder.*
-applied: optimizer <- surrogate
+reaches: contrast_loss -> encoder.*
+applied: optimizer <- contrast_loss
 """
 
 import torch

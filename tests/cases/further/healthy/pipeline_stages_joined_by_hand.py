@@ -1,7 +1,8 @@
 """The graph is cut between two stages, and the gradient is carried across with backward(gradient).
 
 expect: clean
-reaches: loss -> back.*
+reaches: loss -> front.*, back.*
+applied: front_opt <- loss
 applied: back_opt <- loss
 """
 

@@ -1,0 +1,46 @@
+"""The gradients are flattened, summed over the ranks and copied back.
+
+expect: clean
+reaches: label_loss -> model.body.*, model.labels.*
+applied: optimizer <- label_loss, depth_loss
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+torch.manual_seed(0)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(6, 8), nn.Tanh())
+        self.labels, self.depth = nn.Linear(8, 3), nn.Linear(8, 1)
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.labels(hidden), self.depth(hidden)
+
+
+model = Net()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(4):
+    logits, depth = model(torch.randn(8, 6).to(model.labels.weight.dtype))
+    label_loss = F.cross_entropy(logits.float(), torch.randint(3, (8,)))
+    depth_loss = F.mse_loss(depth.float(), torch.randn(8, 1))
+    optimizer.zero_grad()
+    (label_loss + depth_loss).backward()
+    grads = [p.grad.data for p in model.parameters()]
+    flat = _flatten_dense_tensors(grads)
+    dist.all_reduce(flat)
+    for grad, summed in zip(grads, _unflatten_dense_tensors(flat / dist.get_world_size(), grads)):
+        grad.copy_(summed)
+    optimizer.step()
+dist.destroy_process_group()
