@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from autograd_probe.events.subjects import Flow, Operation, Optimizer, Parameter, Term
+from autograd_probe.events.subjects import Flow, Module, Operation, Optimizer, Parameter, Term
 from autograd_probe.events.training import Backward, HandUpdate, Step
 from autograd_probe.source.lines import Stack
 
@@ -175,6 +175,17 @@ class SuspectLoss:
     origin: Operation
     column: int | None = None  # for all pairs: which of the origin's two operands is the column
     length: int = 0
+
+
+@dataclass(eq=False)
+class Stray:
+    """A weight that the holder's `parameters()` leaves out."""
+
+    parameter: Parameter
+    # plain: it is no nn.Parameter; derived: the holder has only a value made of it; rebuilt: a forward builds it
+    kind: str
+    holder: Module
+    stack: Stack | None  # where that happened
 
 
 @dataclass(eq=False)

@@ -125,6 +125,39 @@ def test_a_clip_to_nothing_is_reported_unless_its_bound_rises(run, bound, words)
     assert [(each.code, words in each.message) for each in findings] == [("ineffective-clip", True)] * bool(words)
 
 
+@pytest.mark.parametrize(("length", "notes"), [(10, ["unchanged-weights"]), (58, [])])
+def test_a_schedule_that_ends_long_before_the_run_gets_a_note(run, length, notes):
+    findings = run(f"""
+        model = nn.Linear(4, 1); optimizer = torch.optim.AdamW(model.parameters())
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / {length}))
+        for step in range(60):
+            optimizer.zero_grad(); model(torch.randn(3, 4)).square().mean().backward()
+            optimizer.step(); scheduler.step()
+    """).report.findings
+    assert [(each.code, each.severity) for each in findings] == [(code, "note") for code in notes]
+    assert all("from iteration 14 on" in each.message for each in findings)
+
+
+@pytest.mark.parametrize(
+    ("loss", "code"),
+    [
+        ('(torch.div(scores, 0.1, rounding_mode="floor") - 1).square().mean()', "zero-gradient"),
+        ("F.cross_entropy(scores.softmax(1)[labels > 0], labels[labels > 0])", "suspect-loss"),
+        ("(scores.sum(1, keepdim=True) - labels).cosh().log().mean()", "suspect-loss"),
+    ],
+)
+def test_less_usual_spellings_of_a_fault(run, loss, code):
+    outcome = run(f"""
+        model, labels = nn.Linear(4, 3), torch.tensor([0, 1, 2, 1, 1])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(4):
+            scores = model(torch.randn(5, 4))
+            loss = {loss}
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+    """)
+    assert (outcome.codes, source_at(outcome.finding, "origin")) == ([code], f"loss = {loss}")
+
+
 def test_a_layer_may_die_before_the_step(run):
     outcome = run("""
         body = nn.Linear(4, 4); optimizer = torch.optim.SGD(body.parameters(), lr=0.01)

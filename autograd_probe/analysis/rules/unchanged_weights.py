@@ -14,6 +14,7 @@ from autograd_probe.analysis.wording import names_of, summary
 from autograd_probe.report_data import Finding
 from autograd_probe.words import counted
 
+ENOUGH_TO_STALL = 3  # samples at the end of the run, since a schedule may well end at zero
 ENOUGH = 2  # steps that were compared whole; a sampled one has gone before them
 
 
@@ -26,6 +27,15 @@ class _Stuck:
     is_warming_up: bool = False  # the latest change of its rate was a rise
 
 
+@dataclass(eq=False)
+class _Stall:
+    """An optimizer that has trained moves no weight any more."""
+
+    step: events.Step
+    since: int  # iteration
+    samples: int = 0
+
+
 class UnchangedWeights(Rule):
     code = "unchanged-weights"
     rank = 10
@@ -33,6 +43,17 @@ class UnchangedWeights(Rule):
     def setup(self) -> None:
         self._stuck: dict[events.Parameter, _Stuck] = {}
         self._training: set[events.Optimizer] = set()  # they have changed some weight
+        self._stalled: dict[events.Optimizer, _Stall] = {}
+
+    def on_sample(self, event: events.Sample) -> None:
+        step = event.update
+        if not isinstance(step, events.Step) or step.optimizer not in self._training:
+            return
+        if any(event.changes):
+            self._stalled.pop(step.optimizer, None)
+        elif any(norm and change == 0 for norm, change in zip(event.gradients, event.changes, strict=True)):
+            stall = self._stalled.setdefault(step.optimizer, _Stall(step, self.program.clock.total - 1))
+            stall.samples += 1
 
     def on_weights_checked(self, event: events.WeightsChecked) -> None:
         for parameter in event.changed:
@@ -53,7 +74,24 @@ class UnchangedWeights(Rule):
             stuck = self._stuck[parameter]
             if (stuck.steps >= ENOUGH or stuck.latest.rate != 0) and self._is_fault(stuck):
                 groups[stuck.step.optimizer, stuck.latest.rate == 0, stuck.latest.dtype].append(stuck)
-        return map(self._finding, groups.values())
+        yield from map(self._finding, groups.values())
+        for stall in self._stalled.values():
+            if stall.samples >= ENOUGH_TO_STALL:
+                yield self._of_stall(stall)
+
+    def _of_stall(self, stall: _Stall) -> Finding:
+        step = self.program.step_of(stall.step.optimizer)
+        return self.finding(
+            "note",
+            f"{step} has stopped moving the weights, although they have a gradient: "
+            f"all {stall.samples} samples from iteration {stall.since:,} on show no change",
+            sites=present(site(stall.step.stack, "step")),
+            parameters=names_of(stall.step.parameters),
+            help=[
+                "print the learning rate: a scheduler that counts epochs may be stepped for each batch, or end early"
+            ],
+            grade="probable",
+        )
 
     def _is_fault(self, stuck: _Stuck) -> bool:
         """Where the rest trains, a rate of zero holds a group still, and in full precision a gradient is just tiny."""

@@ -20,12 +20,33 @@ from autograd_probe.source import setup_rewrites
 from autograd_probe.source.lines import Stack
 from autograd_probe.words import counted
 
+_NOTES = {
+    "unregistered": "its parent keeps it in a plain list or dict, so parameters() leaves it out",
+    "derived": "its module has only a tensor that was computed from the nn.Parameter, so parameters() leaves it out",
+    "plain": "it is a plain tensor, so parameters() leaves it out; if it is an input, that is fine",
+    "rebuilt": "each forward builds it anew; if its weights are meant to be fixed or random, that is fine",
+    "attached": "it was attached after {optimizer} was built",
+    "unfrozen": "it was unfrozen after {optimizer} was built",
+    "copied": "{optimizer} applies its gradient to a copy, whose new values never come back",
+    "weight": "it weighs the loss's terms, which suggests that it is meant to be learned",
+    "between": "it lies between the loss and trained parts of its model, and still has its initial weights",
+    "maybe-between": "it lies between the loss and trained parts of its model; if it was loaded, that is fine",
+}
+_STRAY_KINDS = ("derived", "plain", "rebuilt")
+_MAY_BE_MEANT = ("maybe-between", "plain", "rebuilt")
+_WAYS_TO_REGISTER = {
+    "unregistered": "keep it in an nn.ModuleList or nn.ModuleDict",
+    "derived": "make nn.Parameter(...) the outermost call, and move, cast or scale the tensor inside it",
+    "plain": "if it is meant to be learned, wrap it in nn.Parameter",
+    "rebuilt": "if it is meant to be learned, build it once, in __init__",
+}
+
 
 class _Sign(NamedTuple):
     """This is the sign that a parameter was left out by mistake. Parameters with the same one share a finding."""
 
-    kind: str  # unregistered, attached, unfrozen, copied, weight, between or maybe-between
-    stack: Stack | None  # where it was attached or unfrozen
+    kind: str  # a key of `_NOTES`
+    stack: Stack | None  # where it was attached, unfrozen or created
     optimizer: events.Optimizer  # the one that should own it
 
 
@@ -41,6 +62,10 @@ class UnownedParameter(Rule):
         self._overwritten: set[events.Parameter] = set()  # which counts as a change, unless their values say otherwise
         self._term_weights: set[events.Parameter] = set()
         self._untrained: dict[events.Parameter, bool] = {}
+        self._strays: dict[events.Parameter, events.Stray] = {}
+
+    def on_stray(self, event: events.Stray) -> None:
+        self._strays[event.parameter] = event
 
     def on_untrained(self, event: events.Untrained) -> None:
         self._untrained.update(event.parameters)
@@ -99,6 +124,9 @@ class UnownedParameter(Rule):
                 continue
             model_optimizers = optimizers_of[parameter.module.root] if parameter.module else []
             sign = self._sign(parameter, model_optimizers)
+            stray = self._strays.get(parameter)
+            if stray and optimizers_of[stray.holder.root] and (sign is None or stray.kind == "derived"):
+                sign = _Sign(stray.kind, stray.stack, max(optimizers_of[stray.holder.root], key=_built_at))
             if parameter in never_written_back:
                 sign = _Sign("copied", None, never_written_back[parameter])
             if sign is None and model_optimizers and parameter.module in passed and parameter in self._untrained:
@@ -148,22 +176,14 @@ class UnownedParameter(Rule):
     def _finding(self, sign: _Sign, parameters: list[events.Parameter]) -> Finding:
         kind, stack, optimizer = sign
         name = self.program.name_of(optimizer)
-        notes = {
-            "unregistered": "its parent keeps it in a plain list or dict, so parameters() leaves it out",
-            "attached": f"it was attached after {name} was built",
-            "unfrozen": f"it was unfrozen after {name} was built",
-            "copied": f"{name} applies its gradient to a copy, whose new values never come back",
-            "weight": "it weighs the loss's terms, which suggests that it is meant to be learned",
-            "between": "it lies between the loss and trained parts of its model, and still has its initial weights",
-            "maybe-between": "it lies between the loss and trained parts of its model; if it was loaded, that is fine",
-        }
+        role = "created" if kind in _STRAY_KINDS else kind
         iterations = counted(self.program.clock.iterations, "iteration")
         return self.finding(
-            "note" if kind == "maybe-between" else "warning",
+            "note" if kind in _MAY_BE_MEANT else "warning",
             f"no optimizer owns {summary(parameters)}, which got gradient and never changed in {iterations}",
-            sites=present(site(stack_of(optimizer.built), "built", f"built {name} without it"), site(stack, kind)),
+            sites=present(site(stack_of(optimizer.built), "built", f"built {name} without it"), site(stack, role)),
             parameters=names_of(parameters),
-            notes=[notes[kind]],
+            notes=[_NOTES[kind].format(optimizer=name)],
             help=[self._repair_of_copy(sign, name) or _repair(sign, parameters, name)],
         )
 
@@ -172,14 +192,14 @@ class UnownedParameter(Rule):
         if sign.kind == "copied":
             return f"after each step of {optimizer_name}, write the copy back with copy_() under torch.no_grad()"
         steps_copies = any(optimizer is sign.optimizer for _, optimizer in self.program.ledger.masters.trained_models())
-        if steps_copies and sign.kind != "unregistered":
+        if steps_copies and sign.kind not in _WAYS_TO_REGISTER:
             return f"make the copies that {optimizer_name} steps on from all that is meant to be learned"
         return ""
 
 
 def _repair(sign: _Sign, parameters: list[events.Parameter], optimizer_name: str) -> Advice:
-    if sign.kind == "unregistered":
-        return "keep it in an nn.ModuleList or nn.ModuleDict"
+    if sign.kind in _WAYS_TO_REGISTER:
+        return _WAYS_TO_REGISTER[sign.kind]
     # An optimizer may own a parameter that is still frozen, so only an attachment has to be waited for.
     attached = sign.stack if sign.kind == "attached" else None
     built = stack_of(sign.optimizer.built)

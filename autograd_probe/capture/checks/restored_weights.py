@@ -10,6 +10,7 @@ import weakref
 
 from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.internals.modules import is_constructor
 from autograd_probe.capture.naming.names import Names
 from autograd_probe.capture.state.fingerprints import Fingerprint, difference, fingerprint
 from autograd_probe.capture.state.provenance import Leaf
@@ -50,7 +51,7 @@ class RestoredWeights(Check):
         untrained = {}
         for leaf in leaves:
             if leaf.record and leaf.record.module in in_training and not leaf.is_loaded:
-                untrained[leaf.record] = leaf.attached is not None and _is_constructor(leaf.attached.stack)
+                untrained[leaf.record] = leaf.attached is not None and is_constructor(leaf.attached.stack)
         self.context.emit(events.Untrained(untrained))
 
     def end_block(self) -> None:
@@ -64,9 +65,3 @@ class RestoredWeights(Check):
     def _judge(self, parameter: events.Parameter, stack: Stack, change: Magnitude) -> None:
         if change.value == 0:
             self.context.emit(events.Observation("unowned-parameter", stack, [parameter]))
-
-
-def _is_constructor(attachment: Stack) -> bool:
-    """A loader may attach parameters too, in place of those that the constructor made."""
-    callers = (line.function for line in attachment if line.function not in ("register_parameter", "__setattr__"))
-    return next(callers, "") == "__init__"

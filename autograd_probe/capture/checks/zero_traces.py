@@ -12,7 +12,7 @@ from autograd_probe import events
 from autograd_probe.capture.checks.zero_origins import Edge, Trace, Visit
 from autograd_probe.capture.internals.compilers import hide_from_compiler
 from autograd_probe.capture.internals.tensors import no_torch_function
-from autograd_probe.capture.internals.zero_slopes import normalises_one_element
+from autograd_probe.capture.internals.zero_slopes import name_by_slope, normalises_one_element
 from autograd_probe.capture.state.graph import behind_passing
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.readout import Magnitude, Readout
@@ -70,7 +70,7 @@ class ZeroTraces(Part):
         shapes = [None if grad is None or grad.is_nested else tuple(grad.shape) for grad in went]
         floats = [grad.dtype for grad in given if grad.is_floating_point()]
         return Visit(
-            name,
+            name_by_slope(node, name),
             op.described() if op else None,
             incoming=list(map(self._largest, given)),
             edges=edges,

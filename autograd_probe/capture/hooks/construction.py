@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from autograd_probe import events
 from autograd_probe.capture.internals.compilers import transform_level
-from autograd_probe.capture.internals.modules import own_parameters
+from autograd_probe.capture.internals.modules import is_constructor, own_parameters
 from autograd_probe.capture.naming.names import Names
 from autograd_probe.capture.state.part import Part, guarded
 from autograd_probe.capture.state.provenance import next_serial
@@ -47,6 +47,8 @@ class Construction(Part):
         if old is member or nn.parameter.is_lazy(member):
             return
         leaf = self.tensors.leaf(member)
+        if leaf.attached is None and old is None and self.thread.module_record is not None:
+            leaf.built_in = self.thread.module_record if is_constructor(change.stack) else None
         leaf.attached = leaf.attached or change
         if old is not None and not nn.parameter.is_lazy(old):
             self.tensors.leaf(old).successor = leaf

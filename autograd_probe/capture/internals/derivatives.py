@@ -22,11 +22,12 @@ LAYERS = frozenset({"Addmm", "Mm", "Convolution", "NativeLayerNorm", "NativeBatc
 VIEWS = frozenset("T Transpose Permute View Expand Squeeze Unsqueeze Select Slice Alias ReshapeAlias Split".split())
 SLICES = frozenset({"Select", "Slice", "Index", "Narrow"})
 CAST = "ToCopy"
-SAME_VALUES = (VIEWS - {"Split"}) | {CAST, "Clone", "UnsafeView"}
+SAME_VALUES = (VIEWS - {"Split"}) | {CAST, "Clone", "UnsafeView", "Index", "IndexSelect"}
 NEW_AXIS = frozenset({"Unsqueeze"})  # as `x[:, None]` makes it too
 RESHAPES = NEW_AXIS | {"View", "UnsafeView", "T", "Transpose", "Permute"}
 PROBABILITIES = frozenset({"Softmax", "Sigmoid"})
-SIZES = frozenset({"Pow", "Abs", "Mul", "Div", "Sqrt"})  # what turns a difference into an error, and weighs that
+# What turns a difference into an error, and weighs that
+SIZES = frozenset({"Pow", "Abs", "Mul", "Div", "Sqrt", "Cosh", "Log", "Maximum"})
 WRITE_TO_VIEW = "CopySlices"  # it wraps the write's own node, and shows none of its slots
 
 # Torch's own custom Functions

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autograd_probe.capture.internals.functions import Kind, torch_kind
+from autograd_probe.source.lines import Stack
 
 CALL_IMPL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)  # the frame that calls `forward`
 WRAPPER_KEYS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})  # hold the real module
@@ -112,3 +113,9 @@ def modules_restored(modules: list[nn.Module]) -> Iterator[None]:
             table.update(entries)
         for buffer, value in zip(buffers, values_before, strict=True):
             buffer.data.copy_(value)  # through .data, so that graphs that saved the buffer stay valid
+
+
+def is_constructor(attachment: Stack) -> bool:
+    """Tell whether a module's `__init__` attached a parameter. A loader may do so too, in place of the first one."""
+    callers = (line.function for line in attachment if line.function not in ("register_parameter", "__setattr__"))
+    return next(callers, "") == "__init__"

@@ -39,6 +39,11 @@ SUMS = derivatives.VIEWS | frozenset("Add Sub Rsub Neg Sum Mean Stack Cat Clone 
 _SOFTMAXES = frozenset({"Softmax", "SafeSoftmax", "LogSoftmax"})
 
 
+def name_by_slope(node: Node, name: str) -> str:
+    """Return the name under which the tables above describe the node. A division that rounds is a step function."""
+    return "Floor" if name == "Div" and getattr(node, "_saved_rounding_mode", None) else name
+
+
 def normalises_one_element(node: Node, name: str, shapes: Sequence[Sequence[int] | None]) -> bool:
     """Tell whether the node's forward normalised over a single element. `shapes` are those of its inputs."""
     if name in _SOFTMAXES and shapes[0]:

@@ -142,6 +142,7 @@ class Leaf(Provenance):
     first_frozen: events.Change | None = None
     unfrozen: events.Change | None = None
     attached: events.Change | None = None  # to its module
+    built_in: events.Module | None = None  # the module in whose forward a layer's constructor made it
     is_loaded = False  # it was given the values of another tensor, as from a checkpoint
     successor: Leaf | None = None  # took its place in the module
 
