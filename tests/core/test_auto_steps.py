@@ -64,6 +64,12 @@ def test_a_form_that_was_never_recorded_is_a_limit_and_its_parameters_are_not_ca
     assert "iteration 200 had a form" in outcome.report.limits[-1]
 
 
+def test_a_layer_that_is_frozen_later_and_goes_on_changing_is_found(run):
+    program = training("net[0].requires_grad_(step < 200)", "optimizer.param_groups[0]['weight_decay'] = 0.1")
+    outcome = run(program.replace("zero_grad()", "zero_grad(set_to_none=False)"), steps="auto")
+    assert alarms(outcome) == ["frozen-changed"]
+
+
 def test_a_layer_that_is_unfrozen_later_is_followed(run):
     outcome = run(training("net[0].requires_grad_(step >= 200)", "net[0].requires_grad_(False)"), steps="auto")
     assert (outcome.codes, cell(outcome.report, "loss", "net.0.weight")) == ([], "applied")

@@ -13,12 +13,14 @@ from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.readout import Finite, Readout, is_finite
 from autograd_probe.capture.state.running import RunningStep
 from autograd_probe.capture.tracking.finite_values import FiniteValues
+from autograd_probe.capture.tracking.gradients import Gradients
 
 
 class Sleep(Part):
     optimizers: Optimizers
     readout: Readout
     values: FiniteValues
+    gradients: Gradients
 
     def setup(self) -> None:
         self._iteration = -1  # that of the latest step
@@ -30,6 +32,8 @@ class Sleep(Part):
         has_grad = [grad is not None for grad in found]
         event = events.Step(record, step.stack, next_serial(), list(itertools.compress(record.parameters, has_grad)))
         self.context.emit(events.UnrecordedStep(event))
+        if self.context.is_recording:  # it has just woken, so no backward can come unseen before the next step
+            self.gradients.used_up.update(event.parameters)
         may_be_skipped = found_inf_of(step.optimizer) is not None  # a fused step leaves out an overflow by itself
         if self.values.is_spoiled or may_be_skipped:
             return
