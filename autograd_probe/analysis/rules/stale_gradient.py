@@ -62,7 +62,7 @@ class StaleGradient(Rule):
         self._deposits = []
         if parameters:
             # The key is the line, since optimizers that one loop steps have one cause.
-            self.report_once(step.stack, self._finding, step, deposit, parameters, deposits)
+            self.report_once(step.stack.levels, self._finding, step, deposit, parameters, deposits)
 
     def _finding(
         self, step: Update, deposit: Deposit, parameters: list[events.Parameter], deposits: list[Deposit]

@@ -141,6 +141,7 @@ class UnreachedParameter(Rule):
         stepper = step.optimizer if step else first.owners[0]
         optimizer = spelled(stepper)
         owning = [owner for parameter in parameters for owner in parameter.owners or [stepper]]
+        owning = [owner for owner in owning if not owner.is_inner] or owning
         owners = listed(map(self.program.name_of, owning))
         verb = "own" if len(set(map(self.program.name_of, owning))) > 1 else "owns"
         owned = part if first.owners else f"a copy of {part}"

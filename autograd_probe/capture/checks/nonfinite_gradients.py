@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -49,6 +49,7 @@ class NonfiniteGradients(Check):
         self._is_sharded = False  # a NaN of that backward may have gone to another rank's shard alone
         self._made_one = False  # in this iteration, a backward left a spoiled gradient...
         self._was_given_one = False  # ...and had begun with one
+        self._postponed: list[Callable[[], None]] = []
         self.gradients.followers.append(self._follow)
 
     def inherit(self, earlier: NonfiniteGradients) -> None:
@@ -101,8 +102,21 @@ class NonfiniteGradients(Check):
     def after_backward(self, backward: RunningBackward) -> None:
         """Check the gradients now, since clipping would spread a NaN to all of them and hide where it came from."""
         evidence = self._gathering.pop(backward.event, None)
-        if evidence is None:
-            return
+        if evidence is not None:
+            self._weigh(backward, evidence)
+        if backward.outer is None:
+            postponed, self._postponed = self._postponed, []
+            for callback in postponed:
+                self.readout.later(callback)
+
+    def _when_evidence_is_in(self, callback: Callable[..., None], *arguments: object) -> None:
+        """An update inside a gradient hook comes before the end of the backward that explains it."""
+        if self.context.backwards:
+            self._postponed.append(functools.partial(callback, *arguments))
+        else:
+            self.readout.later(callback, *arguments)
+
+    def _weigh(self, backward: RunningBackward, evidence: Evidence) -> None:
         graph, accumulates = backward.graph, backward.arguments.accumulate_grad
         grads = backward.grads
         reading = self.gradients.reading
@@ -165,7 +179,7 @@ class NonfiniteGradients(Check):
         step = update.event
         is_in_doubt = self.gradients.was_touched or not self._are_checked
         if not self.values.is_spoiled and (is_in_doubt or not self.gradients.holding.issuperset(step.parameters)):
-            self.readout.later(self._judge, step, step.parameters, self._ask_at_step(update))
+            self._when_evidence_is_in(self._judge, step, step.parameters, self._ask_at_step(update))
 
     def _ask_at_step(self, update: Update) -> list[Finite] | None:
         """Spare a device a second pass over gradients that are still as the latest backward left them."""
@@ -177,9 +191,9 @@ class NonfiniteGradients(Check):
 
     def after_hand_update(self, update: events.HandUpdate, value: Tensor) -> None:
         self._are_checked = False
-        self.readout.later(self._kept.assign, update.parameter, update.ingredients, True, update.serial)
+        self._when_evidence_is_in(self._kept.assign, update.parameter, update.ingredients, True, update.serial)
         if not self.values.is_spoiled:
-            self.readout.later(self._judge, update, [update.parameter], [self.readout.finite([value])])
+            self._when_evidence_is_in(self._judge, update, [update.parameter], [self.readout.finite([value])])
 
     def _judge(
         self,
@@ -196,7 +210,8 @@ class NonfiniteGradients(Check):
         if not spoiled:
             self._kept.release(parameters, update.serial)
             return
-        origin = self._kept.origin_of(spoiled)
+        pieces = [piece for piece, flat in self.tensors.flat_of.items() if flat in spoiled]
+        origin = self._kept.origin_of([*spoiled, *pieces])
         if origin is None and self._kept.has_overflowed:
             self.context.emit(_TOO_MANY)
         # After an update by hand, those of the other parameters are still to come.

@@ -1,6 +1,7 @@
 """Looks at this rank's own gradients as they arrive, where something takes them away before the backward ends.
 
-DDP averages them in place, and FSDP and ZeRO scatter them. After that, nobody can tell which rank made a NaN.
+DDP averages them in place, FSDP and ZeRO scatter them, and a hook may apply and clear them. After that, nobody can
+tell which rank or operation made a NaN.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.internals.compilers import hide_from_compiler
 from autograd_probe.capture.internals.distributed import has_other_ranks
-from autograd_probe.capture.internals.tensors import no_torch_function
+from autograd_probe.capture.internals.tensors import has_gradient_hooks, no_torch_function
 from autograd_probe.capture.naming.names import Names
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.plan import Plan
@@ -48,7 +49,7 @@ class OwnGradients(Part):
         if not backward.arguments.accumulate_grad:
             return None
         is_averaged = bool(self.names.ddp_models) and has_other_ranks()
-        may_be_moved = backward.event.watched and (has_other_ranks() or self._has_unowned_weights(backward))
+        may_be_moved = backward.event.watched and (has_other_ranks() or _has_hooks_on_weights(backward))
         if not (is_averaged or may_be_moved or self.is_sharded(backward)):
             return None
         graph = backward.graph
@@ -66,11 +67,6 @@ class OwnGradients(Part):
                 backward.node_hooks.append(graph.nodes[number].register_prehook(hook))
         return watch.leaves
 
-    def _has_unowned_weights(self, backward: RunningBackward) -> bool:
-        """Hooks may carry their gradients off to the bucket of a master copy, as ZeRO's do."""
-        records = (leaf.record for leaf in backward.leaves)
-        return any(record and record.module and not record.owners for record in records)
-
     def _hook(
         self, watch: _Watch, number: int, parameter: events.Parameter, grads: tuple[Tensor | None, ...], *_: object
     ) -> None:
@@ -81,6 +77,11 @@ class OwnGradients(Part):
                     self.readout.launch()
         except Exception as error:
             self.context.fault(error)
+
+
+def _has_hooks_on_weights(backward: RunningBackward) -> bool:
+    """Such a hook may apply the gradient and clear it, or carry it off to a bucket."""
+    return any(map(has_gradient_hooks, backward.graph.variables))
 
 
 hide_from_compiler(OwnGradients._hook.__code__, callees_too=True)

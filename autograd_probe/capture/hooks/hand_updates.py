@@ -59,7 +59,9 @@ class HandUpdates(Part):
                 for leaf in self._leaves_under(target, storage):
                     leaf.is_loaded |= len(tensors) > 1
                     mixes_in = len(tensors) > 1 and call.kind.torch_name not in COPYING_INTO
-                    own_value = self._value_in_hook(leaf, value) if mixes_in and self.context.backwards else value
+                    own_value = value
+                    if mixes_in and self.context.backwards:
+                        own_value = self._value_in_hook(leaf, value, call.stack)
                     self._write_parameter(leaf, target, own_value, call.stack, serial)
 
     def _value_of(self, operands: list[Tensor]) -> Detached:
@@ -75,12 +77,12 @@ class HandUpdates(Part):
                 value.gradients = merged_gradients(value.gradients, source.gradients)
         return value
 
-    def _value_in_hook(self, leaf: Leaf, value: Detached) -> Detached:
+    def _value_in_hook(self, leaf: Leaf, value: Detached, stack: Stack) -> Detached:
         """A hook may update a weight from the gradient that it is given, which is in no `.grad` yet."""
         parameter = leaf.record
-        if parameter is None or parameter.owners or parameter.is_input or value.gradients:
+        if parameter is None or parameter.owners or parameter.is_input or leaf.is_unsharded or value.gradients:
             return value
-        if self.arrivals.hand_to_hook(leaf):
+        if not stack.passes(TorchPart.DISTRIBUTED) and self.arrivals.hand_to_hook(leaf):  # DDP's get whole buckets
             return self.gradients.use_of(leaf)
         self.context.emit(events.SteppedElsewhere([parameter], UNSEEN_UPDATE))
         return value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -34,6 +35,17 @@ def object_being_gathered(frame: FrameType | None) -> object:
     while frame is not None and frame.f_code is not gather:
         frame = frame.f_back
     return frame and frame.f_locals.get("obj")
+
+
+def gathered_parameters(module: Any) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Yield the tensors that `fully_shard` puts in place of the module's parameters for a forward, with their places."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    for group in filter(None, groups):
+        for parameter in group.fsdp_params:
+            if hasattr(parameter, "_unsharded_param"):  # it is made in the first forward
+                place = parameter._module_info
+                yield place.module, place.param_name, parameter._unsharded_param
 
 
 # FullyShardedDataParallel joins the parameters of a unit into one flat parameter, and computes with views of that.

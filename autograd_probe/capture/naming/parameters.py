@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+
 from torch import Tensor, nn
 
 from autograd_probe import events
+from autograd_probe.capture.internals.distributed import gathered_parameters
 from autograd_probe.capture.internals.modules import is_fully_sharded, own_parameters
 from autograd_probe.capture.naming import frames, variables
 from autograd_probe.capture.naming.names import SEARCHES_FOR_A_NAME, Names
@@ -38,6 +41,8 @@ class Parameters(Part):
         leaves = [self.tensors.leaf(tensor) for tensor in tensors]
         unnamed = [tensor for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.record is None]
         if unnamed:
+            unnamed = self._name_gathered(unnamed)
+        if unnamed:
             search_was_partial = self._search(unnamed, are_trained)
             for position, (tensor, leaf) in enumerate(zip(tensors, leaves, strict=True)):
                 if leaf.record is None:
@@ -65,6 +70,20 @@ class Parameters(Part):
                     leaf.is_unsharded = any(map(is_fully_sharded, _running_modules()))
                     self.records.bind(leaf, tensor, f"{known.record.name}.{key}", known.record)
                     return
+
+    def _name_gathered(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Name those that FSDP gathered for a forward which the probe did not see. Return the rest."""
+        rest = {id(tensor): tensor for tensor in tensors}
+        if not any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+            return tensors
+        sharded = [module for module, _ in self.names.live_modules() if is_fully_sharded(module)]
+        for module, key, tensor in itertools.chain.from_iterable(map(gathered_parameters, sharded)):
+            known = self.names.known(module)
+            if known is not None and rest.pop(id(tensor), None) is not None:
+                leaf = self.tensors.leaf(tensor)
+                leaf.is_unsharded = True
+                self.records.bind(leaf, tensor, f"{known.record.name}.{key}", known.record)
+        return list(rest.values())
 
     def name_all_in(self, mask: int) -> None:
         """Name leaves whose tensors are not in hand, such as those behind a cut."""

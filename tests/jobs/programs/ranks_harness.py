@@ -38,6 +38,7 @@ def run_all(*programs):
     rank = int(os.environ["RANK"])
     store = dist.FileStore("store", 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
+    gc.freeze()  # or each collection would go through all of torch
     for program in programs:
         plain = outcome_of(program, contextlib.nullcontext())
         options = getattr(program, "options", {})
