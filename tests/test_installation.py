@@ -44,9 +44,11 @@ def test_installed_elsewhere(source, tmp_path):
 
 def test_the_readme_shows_real_output(tmp_path):
     readme = (ROOT / "README.md").read_text()
-    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
-    error, table = re.findall(r"```text\n(.*?)```", readme, re.S)[:2]
-    assert error.partition("\n\n")[2] in output_of(sys.executable, "train.py", cwd=tmp_path, check=False)
+    programs = re.findall(r"```python\n(.*?)```", readme, re.S)
+    error, warning, table = re.findall(r"```text\n(.*?)```", readme, re.S)
+    for program, shown in zip(programs, [error.partition("\n\n")[2], warning], strict=True):
+        (tmp_path / "train.py").write_text(program)
+        assert shown in output_of(sys.executable, "train.py", cwd=tmp_path, check=False)
     (tmp_path / "examples").mkdir()
     (tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "examples" / "readme_picture.py", tmp_path / "examples")
