@@ -272,7 +272,8 @@ class _Tables:
         program = self._program
         limits = [*program.table_limits(), *program.timeline.limits, *program.memory.limits]
         subjects: list[events.Module | events.Optimizer | events.Parameter]
-        subjects = [*self._modules, *program.optimizers, *self._positions]
+        outer_optimizers = [optimizer for optimizer in program.optimizers if not optimizer.is_inner]
+        subjects = [*self._modules, *outer_optimizers, *self._positions]
         unnamed = [subject.name for subject in subjects if subject.is_beyond_search]
         if unnamed:
             limits.append(f"the search for names was cut short, and found none for {listed(unnamed)}")

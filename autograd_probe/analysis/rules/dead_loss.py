@@ -117,6 +117,7 @@ class DeadLoss(Rule):
         term = suspect.term
         hidden = dict.fromkeys(parameter for cut in cuts for parameter in cut.sources)
         sources = list(filter(self._is_trained, hidden))
+        sources = [parameter for parameter in sources if not parameter.is_input] or sources
         grade, cause = "seen", cut_wording.cause(cuts[0])
         if len(cuts) > 1:
             grade, cause = "probable", cut_wording.both(cuts, suspect.backward)

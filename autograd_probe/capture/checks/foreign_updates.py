@@ -31,6 +31,7 @@ class ForeignUpdates(Check):
     def setup(self) -> None:
         self._backwards = 0
         self._known: set[events.Parameter] = set()  # looked at, or updated by hand
+        self._by_hand: set[events.Parameter] = set()
         self._watched: dict[Leaf, int] = {}  # each with the serial of its first look
         self._fingerprints: dict[StorageRecord, Fingerprint | None] = {}
         self._flow: events.Flow | None = None  # of the latest backward that was looked at
@@ -48,6 +49,7 @@ class ForeignUpdates(Check):
 
     def after_hand_update(self, update: events.HandUpdate, value: Tensor) -> None:
         self._known.add(update.parameter)
+        self._by_hand.add(update.parameter)
 
     def end_block(self) -> None:
         if self._watched and self._backwards < LATER_LOOKS[-1]:
@@ -68,7 +70,7 @@ class ForeignUpdates(Check):
 
     def _compare(self) -> None:
         sent: list[events.Parameter] = []
-        unwritten: dict[StorageRecord, list[Leaf]] = {}
+        in_doubt: dict[StorageRecord, list[Leaf]] = {}
         for leaf, since in list(self._watched.items()):
             parameter, storage = leaf.record, leaf.storage
             if parameter is None or storage is None or parameter.owners:
@@ -76,13 +78,18 @@ class ForeignUpdates(Check):
             elif leaf.leaf_mask & self.gradients.sent_mask and _was_written(storage, since):
                 del self._watched[leaf]
                 sent.append(parameter)
-            elif not _was_written(storage, since):  # otherwise the sinks have heard of the write
-                unwritten.setdefault(storage, []).append(leaf)
+            elif not _was_written(storage, since) or self._may_follow_gradient(leaf):
+                in_doubt.setdefault(storage, []).append(leaf)
         if sent:
             self.context.emit(events.SteppedElsewhere(sent, _SENT))
-        for storage, leaves in unwritten.items():
+        for storage, leaves in in_doubt.items():
             change = difference(self._fingerprints.get(storage), fingerprint(storage), self.readout)
             self.readout.later(self._judge, leaves, change)
+
+    def _may_follow_gradient(self, leaf: Leaf) -> bool:
+        """The sinks have heard of a write, but its value may have come from the gradient unseen, as through NumPy."""
+        was_read = bool(leaf.leaf_mask & self.gradients.read_mask)
+        return was_read and leaf.record not in self._by_hand and leaf.record not in self.gradients.ever_copied
 
     def _judge(self, leaves: list[Leaf], change: Magnitude) -> None:
         if change.value == 1:

@@ -84,12 +84,14 @@ class Updates(Part):
             event.scale = scale if self.thread.scaler else math.inf
 
     def may_be_wrapper(self, optimizer: Optimizer) -> bool:
-        """An optimizer of master weights may copy the model's gradients only inside its step, and so has none yet."""
+        """An optimizer of master weights may copy the model's gradients only inside its step, and has no new one yet."""
         if is_torchs(type(optimizer)):
             return False
-        if any(tensor.grad is not None for group in optimizer.param_groups for tensor in group["params"]):
-            return False
-        self.optimizers.describe(optimizer)
+        record, tensors, _ = self.optimizers.describe(optimizer)
+        for parameter, tensor in zip(record.parameters, tensors, strict=True):
+            is_spent_copy = parameter.module is None and parameter in self.gradients.used_up
+            if tensor.grad is not None and not is_spent_copy:
+                return False
         return any(not parameter.owners and not parameter.is_input for parameter in self.gradients.holding)
 
     def note_use_before_closure(self, optimizer: Optimizer) -> None:

@@ -35,6 +35,7 @@ class Gradients(Part):
         self.was_touched = False  # the program has written to a `.grad`, or used one in the middle of a backward
         self.was_exchanged = False  # the program has passed gradients to a collective since the latest backward
         self.sent_mask = 0  # the leaves whose gradient it has ever passed to one
+        self.read_mask = 0  # the leaves whose gradient it has ever used
         self.ever_copied: set[events.Parameter] = set()  # their gradient has gone into another's `.grad`
         self._left_between_blocks: dict[events.Parameter, Stamp] = {}
         self._looked_at: set[events.Parameter] = set()
@@ -247,6 +248,7 @@ class Gradients(Part):
         newly_used = value.gradients.get(self.reading, 0) & ~self._used_mask
         if newly_used:
             self._used_mask |= newly_used
+            self.read_mask |= newly_used
             self.context.emit(events.Read(self.tensors.parameters_in(newly_used), self.reading))
 
     def note_sent(self, gradients: Readings) -> None:

@@ -117,9 +117,11 @@ class OpRecords(Part):
 
     def _note_if_loss(self, op: Op, call: RunningOp) -> None:
         """Tell the sinks of a loss when its line first runs, so that they notice if no backward ever reaches it."""
-        if self.thread.backward or call.stack.passes(TorchPart.DRY_RUN):
+        if self.thread.backward:
             return
         self._possible_losses.add(call.stack)
+        if any(TorchPart.DRY_RUN in line.code.torch_parts for line in call.stack):
+            return
         by_hand = not call.kind.is_criterion
         if by_hand and not _reduces_penalties(call):
             return
