@@ -73,7 +73,14 @@ def repairs_for_write(saved: events.Saved, write: events.Write, backward: events
     moved = [None] if write.thread else step_rewrites.moved_after_backward(write.stack, backward.stack, write.is_clip)
     if saved.parameter is not None:
         return [Repair(f"change {name} only between a backward() and the next forward, so {move}", *moved)]
+    is_on_backwards_line = write_line == where_beside(backward.stack, write.stack)
+    if write.module or is_on_backwards_line or saved.is_result:  # then it is a part of the forward
+        return repairs_in_forward(saved, write, name)
+    return repairs_in_forward(saved, write, name, Repair(f"or, if no loss is meant to see the change, {move}", *moved))
 
+
+def repairs_in_forward(saved: events.Saved, write: events.Write, name: str, *last_resorts: Repair) -> list[Advice]:
+    """Return the help that leaves the write where it is. The last resorts are for one that must stay in place."""
     line = write.stack.innermost
     rewritten = write_rewrites.out_of_place(line, write.operation, write.has_plain_form, write.through_view)
     if line and None not in rewritten and _is_forward_hook(write, line):
@@ -81,10 +88,7 @@ def repairs_for_write(saved: events.Saved, write: events.Write, backward: events
         return [Repair("let the hook return a new tensor", *rewritten, returned, safe=True)]
 
     if None in rewritten or _must_stay_in_place(saved, write):
-        is_on_backwards_line = write_line == where_beside(backward.stack, write.stack)
-        if write.module or is_on_backwards_line or saved.is_result:  # then it is a part of the forward
-            return [_save_copy(saved, name, write)]
-        return [_save_copy(saved, name, write), Repair(f"or, if no loss is meant to see the change, {move}", *moved)]
+        return [_save_copy(saved, name, write), *last_resorts]
     if write.stack.library:
         return [_save_copy(saved, name, write), Repair("or have the library make a new tensor", *rewritten)]
 

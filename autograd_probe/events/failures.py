@@ -52,6 +52,14 @@ class Spoiled(Failure):
 
 
 @dataclass(eq=False)
+class SpoiledInCompile(Failure):
+    """A graph changes a tensor that it has saved itself, so torch.compile can't build its backward."""
+
+    saved: Saved
+    write: Write
+
+
+@dataclass(eq=False)
 class Freed(Failure):
     backward: Backward
     operation: Operation | None  # whose saved tensors are gone

@@ -1,10 +1,9 @@
 """A compiled program gets the findings, terms and cells that it gets uncompiled."""
 
-import functools
 import textwrap
 
 import pytest
-from scripts import run_source
+from compiled_programs import run_with, summary
 from torch._dynamo.utils import counters
 
 # Each program has a `model` and a function `objective`, and marks what is to be compiled with `compiled(...)`.
@@ -240,26 +239,71 @@ PROGRAMS = {
         def objective(x, y):
             return losses(x, y).sum()
     """,
+    "a vector that is filled with terms": """
+        @compiled
+        def objective(x, y):
+            parts = torch.zeros(3)
+            parts[0] = F.cross_entropy(model["left"](model["body"](x)), y)
+            parts[1] += model["right"](x).square().mean()
+            parts[2] = model["extra"](x).abs().mean()
+            parts[2] *= 0.0
+            return parts.sum()
+    """,
+    "graphs without a backward": """
+        @compiled
+        def teach(x):
+            return model["extra"](x).softmax(1)
+
+        @compiled
+        def size_of(hidden):
+            return model["right"](hidden).square().mean().detach()
+
+        def objective(x, y):
+            with torch.no_grad():
+                target = teach(x)
+            hidden = model["body"](x)
+            fit, size = F.cross_entropy(model["left"](hidden), target), size_of(hidden)
+            return fit + size
+    """,
+    "suspect losses, on either side of a graph's edge": """
+        @compiled
+        def heads(x, y, odds):
+            values = model["body"](x)[:, :1].tanh()
+            error = (values - y.float()).square().mean()
+            meant = F.mse_loss(model["body"](x).sum(1)[:, None], y.float())
+            odd = F.binary_cross_entropy_with_logits(odds, x.sigmoid())
+            return error + meant + odd, model["left"](x).softmax(1), model["right"](x).sum(1).unsqueeze(1)
+
+        def objective(x, y):
+            inner, probabilities, column = heads(x, y, model["extra"](x).sigmoid())
+            fit, pairs = F.cross_entropy(probabilities, y), F.mse_loss(column, y.float())
+            return inner + fit + pairs
+    """,
+    "layers that are compiled one by one": """
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.mix, self.gate = nn.Linear(4, 4), nn.Linear(4, 1)
+
+            def forward(self, x):
+                self.balance = self.gate(x.detach()).square().mean()
+                return x + self.mix(x).tanh()
+
+        model = nn.ModuleList([model["body"], *(compiled(Block()) for _ in range(3))])
+
+        def objective(x, y):
+            for layer in model:
+                x = layer(x)
+            fit, first, last = F.cross_entropy(x, y), model[1].balance, model[3].balance
+            return fit + first + last
+    """,
 }
-
-
-def summary(report):
-    findings = [(f.code, f.parameters, f.losses, [(s.role, s.line) for s in f.sites], f.help) for f in report.findings]
-    cells = {
-        (loss.name, parameter): (fate.state, fate.site and fate.site.line)
-        for loss in report.losses
-        for fate in loss.fates
-        for parameter in fate.parameters
-    }
-    return findings, {loss.name: loss.terms for loss in report.losses}, cells, report.limits
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_report_is_that_of_the_uncompiled_program(name, tmp_path):
     program = LAYERS + textwrap.dedent(PROGRAMS[name]) + LOOP
-    run = functools.partial(run_source, tmp_path / "train.py", options={})
-    eager = run("\ncompiled = lambda code: code\n" + program)
-    compiled = run("\ncompiled = lambda code: torch.compile(code, backend='aot_eager')\n" + program)
+    eager, compiled = run_with(None, tmp_path, program), run_with("aot_eager", tmp_path, program)
     assert (eager.error, compiled.error) == (None, None)
     assert counters["aot_autograd"]["ok"]
     assert summary(compiled.report) == summary(eager.report)

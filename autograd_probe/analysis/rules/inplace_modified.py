@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from autograd_probe import events
 from autograd_probe.analysis import error_paths
-from autograd_probe.analysis.inplace_repairs import repair_for_layer, repairs_for_step, repairs_for_write
+from autograd_probe.analysis.inplace_repairs import (
+    repair_for_layer,
+    repairs_for_step,
+    repairs_for_write,
+    repairs_in_forward,
+)
 from autograd_probe.analysis.repairs import Advice
 from autograd_probe.analysis.rule import Rule
 from autograd_probe.analysis.shared_forward import COMPILED_GRAPH
@@ -69,6 +74,24 @@ class InplaceModified(Rule):
         self.program.timeline.mark(_marks(failure, name))
         return finding
 
+    def explain_spoiled_in_compile(self, failure: events.SpoiledInCompile) -> Finding:
+        saved, write = failure.saved, failure.write
+        name = _tensor_name(saved, write)
+        repairs: list[Advice] = [f"build {write.module} with inplace=False"]
+        if not write.module:
+            repairs = repairs_in_forward(saved, write, name)
+        writer = f"{write.module} (inplace=True)" if write.module else self._writer(write)
+        return self.finding(
+            "error",
+            f"{writer} changed {name}, which the backward of the compiled graph would need",
+            sites=present(
+                operation_site(saved.operation, "saved", f"saved {name} {list(saved.shape)}"),
+                site(write.stack, "write", _how_changed(write)),
+                site(failure.stack, "raised", "compiles the forward and its backward together"),
+            ),
+            help=repairs,
+        )
+
     def _writer(self, write: events.Write) -> str:
         if write.optimizer is not None:
             return self.program.step_of(write.optimizer)
@@ -108,8 +131,12 @@ def _tensor_name(saved: events.Saved, write: events.Write | None) -> str:
     return name
 
 
+def _how_changed(write: events.Write) -> str:
+    return "changed it through a view" if write.through_view else "changed it in place"
+
+
 def _write_label(failure: events.Spoiled, write: events.Write) -> str:
-    label = "changed it through a view" if write.through_view else "changed it in place"
+    label = _how_changed(write)
     if write.optimizer:
         label = f"{write.optimizer.type} {label}"
     if write.thread:

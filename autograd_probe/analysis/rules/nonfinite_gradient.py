@@ -11,6 +11,7 @@ from autograd_probe.report_data import Finding
 
 # The keys are the names of autograd's nodes, without "Backward".
 _REPAIRS = {
+    "CompiledFunction": "its operations are fused: run once with TORCHDYNAMO_DISABLE=1 to find the one that made it",
     "Sqrt": "its slope at 0 is infinite: keep its input positive, as in x.clamp_min(1e-12).sqrt()",
     "Pow": "a power below 1 has an infinite slope at 0: keep its base positive, as in x.clamp_min(1e-12)",
     "Log": "its slope at 0 is infinite, and masking the result doesn't help: clamp its input, or use log_softmax",

@@ -23,7 +23,7 @@ class SuspectLoss(Rule):
         self._waiting[event.loss.stack] = event
 
     def on_new_flow(self, event: NewFlow) -> None:
-        for stack in self._waiting.keys() & event.backward.flow.criteria:
+        for stack in [each for each in self._waiting if each in event.backward.flow.criteria]:
             suspect = self._waiting.pop(stack)
             build = self._of_probabilities if suspect.column is None else self._of_all_pairs
             self.report_once(suspect.origin.stack.shown, build, suspect)

@@ -7,8 +7,10 @@ which the engine runs the nodes, to see which raise. A slot is the name under wh
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from autograd_probe import events
-from autograd_probe.capture.checks.compiled_saves import saver_inside
+from autograd_probe.capture.checks.compiled_saves import leaves_saved_inside, saver_inside
 from autograd_probe.capture.checks.reused_graph import ReusedGraph
 from autograd_probe.capture.internals import derivatives, nodes
 from autograd_probe.capture.internals.errors import Modification, TorchError, modification_in
@@ -17,9 +19,7 @@ from autograd_probe.capture.naming.names import Names
 from autograd_probe.capture.naming.saved_tensors import describe_saved, name_saved
 from autograd_probe.capture.state.arguments import shape_of
 from autograd_probe.capture.state.op import Op, SavedTensor
-from autograd_probe.capture.state.provenance import (
-    StorageRecord,
-)
+from autograd_probe.capture.state.provenance import Leaf, StorageRecord
 from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.capture.tracking.writes import write_past
 from autograd_probe.source.lines import Stack
@@ -247,13 +247,24 @@ class BrokenGraph:
         )
 
     def _next_error(self, number: int, slots: list[str]) -> tuple[events.Saved, events.Write] | None:
-        """Find a write, such as an optimizer's step, that would make the node fail even with `retain_graph=True`.
-
-        The slots are empty now, but their names say which arguments they held.
-        """
-        graph, op = self.graph, self.graph.ops[number]
+        """Find a write, such as an optimizer's step, that would make the node fail even with `retain_graph=True`."""
+        op = self.graph.ops[number]
         if op is None or op.stack is None:
             return None
+        if op.is_compiled:
+            saves = leaves_saved_inside(self.graph, number, self.names.tensors)
+        else:
+            saves = [(leaf, op.described()) for leaf in self._leaves_in_slots(number, slots)]
+        for leaf, operation in saves:
+            writes = leaf.storage.writes if leaf.storage else None
+            for write in writes or ():
+                if write.serial > op.serial and write.address is None:
+                    return describe_saved(operation, leaf.storage, (), write.before), write
+        return None
+
+    def _leaves_in_slots(self, number: int, slots: list[str]) -> Iterator[Leaf]:
+        """The slots are empty now, but their names say which arguments they held."""
+        graph = self.graph
         arguments = [graph.index.get(node) for node, _ in graph.nodes[number].next_functions]
         leaves = dict(zip(graph.accumulators, self.backward.leaves, strict=True))
         for slot in slots:
@@ -263,15 +274,8 @@ class BrokenGraph:
             child = arguments[position]
             while child is not None and graph.name_of(child) in derivatives.VIEWS:
                 child = graph.children[child][0]
-            if child not in leaves:
-                continue
-            storage = leaves[child].storage
-            if storage is None:
-                continue
-            for write in storage.writes or ():
-                if write.serial > op.serial and write.address is None:
-                    return describe_saved(op.described(), storage, (), write.before), write
-        return None
+            if child in leaves:
+                yield leaves[child]
 
     def _ops_of(self, numbers: list[int]) -> list[Op]:
         """Return the operations that made these nodes, each once."""

@@ -8,7 +8,7 @@ from autograd_probe import events
 from autograd_probe.capture.plans.expansion import expanded
 from autograd_probe.capture.state.compiled_graphs import CALL, CompiledCall
 from autograd_probe.capture.state.graph import Graph
-from autograd_probe.capture.state.provenance import StorageRecord
+from autograd_probe.capture.state.provenance import Leaf, StorageRecord
 from autograd_probe.capture.state.tensors import Tensors
 
 
@@ -40,3 +40,16 @@ def saver_inside(graph: Graph, number: int, storage: StorageRecord, tensors: Ten
         if operation is not None:
             return Saver(operation, trace.memory[step] == memory, bool(needed))
     return None
+
+
+def leaves_saved_inside(graph: Graph, number: int, tensors: Tensors) -> list[tuple[Leaf, events.Operation | None]]:
+    """Return the leaves that a compiled graph's steps need for their backward, each with its step, the latest first."""
+    call: CompiledCall | None = graph.nodes[number].metadata.get(CALL)
+    opened = expanded(graph, tensors)
+    if call is None or call.inside.is_outline or opened is None:
+        return []
+    trace = call.inside.trace
+    leaves = {trace.memory[at]: source for at, source in enumerate(call.inputs.sources) if isinstance(source, Leaf)}
+    ops, _ = opened.steps_in(number)
+    saves = [(step, memory) for step in sorted(ops, reverse=True) for memory in trace.values[step].saves]
+    return [(leaves[memory], ops[step].described()) for step, memory in saves if memory in leaves]

@@ -11,6 +11,7 @@ from autograd_probe import events
 from autograd_probe.capture.internals import nodes
 from autograd_probe.capture.naming import frames, variables
 from autograd_probe.capture.naming.holdings import holdings_of
+from autograd_probe.capture.state.makers import first_user
 from autograd_probe.capture.state.op import OP, BackwardMark, Op
 from autograd_probe.capture.state.running import RunningBackward
 from autograd_probe.source.lines import Origin
@@ -42,16 +43,23 @@ class ReusedGraph:
 
         The tensor there is the one that was carried over, such as a hidden state that was not detached.
         """
-        link = None  # the operation just above on the path
-        for number in path:
+        for above, number in zip([None, *path], path, strict=False):
             maker = self.graph.ops[number]
             mark = self.earlier_mark(number)
             if maker is not None and mark is not None:
-                return self._described(number, maker, link, mark)
-            link = maker
+                return self._described(number, maker, self._link(above, number), mark)
         return None
 
-    def _described(self, number: int, maker: Op, link: Op | None, mark: BackwardMark) -> events.Reuse:
+    def _link(self, above: int | None, number: int) -> events.Operation | None:
+        """Describe the operation of the node above, which takes a result of that one."""
+        op = None if above is None else self.graph.ops[above]
+        if above is None or op is None:
+            return None
+        if op.is_compiled:
+            return first_user(self.graph.nodes[above], self.graph.nodes[number]).described()
+        return op.described()
+
+    def _described(self, number: int, maker: Op, link: events.Operation | None, mark: BackwardMark) -> events.Reuse:
         graph, plan = self.graph, self.backward.plan
         old = {each for each in plan.executed if self.earlier_mark(each)}
         new = [each for each in plan.executed if each not in old]
@@ -68,7 +76,7 @@ class ReusedGraph:
 
         return events.Reuse(
             earlier=mark.event,
-            link=link.described() if link else None,
+            link=link,
             maker=maker.described(),
             first_use=mark.first_use.get((maker.stack, maker.module)),
             names=_names_of_result(maker, results),

@@ -10,9 +10,11 @@ from autograd_probe import events
 from autograd_probe.capture.checks.attempts import Attempt, frames_of, is_computed
 from autograd_probe.capture.checks.empty_optimizers import EmptyOptimizers
 from autograd_probe.capture.checks.exhaustion import Exhaustion
+from autograd_probe.capture.checks.failed_compiles import failure_to_compile
 from autograd_probe.capture.checks.postmortem import Postmortem
 from autograd_probe.capture.checks.refused_histories import RefusedHistories
 from autograd_probe.capture.checks.refused_writes import RefusedWrites
+from autograd_probe.capture.internals.failed_compiles import is_from_backend
 from autograd_probe.capture.internals.refusals import Guard, guard_of, is_about_autograd, is_about_none
 from autograd_probe.capture.state.context import is_explained
 from autograd_probe.capture.state.part import Part, guarded
@@ -54,7 +56,9 @@ class Refusals(Part):
         self.exhaustion.explain(error, None)
         if not _is_open(error) or error.__traceback__ is None:
             return
-        if is_about_none(error):
+        if is_from_backend(error):
+            self._explain(error, failure_to_compile(error, self.thread.module_call))
+        elif is_about_none(error):
             self._explain(error, self.histories.of_empty_grad(Attempt.of_traceback(error, self.thread.module_call)))
         elif is_about_autograd(error):
             self._explain(error, self._of_traceback(Attempt.of_traceback(error, self.thread.module_call)))

@@ -20,6 +20,7 @@ from torch import fx
 from autograd_probe.capture.internals.code import is_torchs, original_of
 from autograd_probe.capture.internals.derivatives import COMPILED_REGION
 from autograd_probe.capture.internals.features import find
+from autograd_probe.capture.internals.installed_graphs import traced_graph_of
 from autograd_probe.interrupts import let_interrupt_pass
 
 _WITH_OWN_GRADIENT = ("non_alias", "unsafe_view_alias", "custom_function_view")  # other outputs are rebuilt as views
@@ -148,15 +149,12 @@ def _feeding(expression: ast.expr | None, feeding: dict[str, set[int]]) -> set[i
 
 
 def running_graph(frame: FrameType | None) -> tuple[fx.GraphModule, tuple[object, ...]]:
-    """Return Dynamo's graph that is being run and its arguments, given a frame of AOTAutograd's runtime.
-
-    AOTAutograd leaves the graph's bound `zero_grad` on the callable that it returns, and Dynamo's wrapper holds that.
-    """
+    """Return Dynamo's graph that is being run and its arguments, given a frame of AOTAutograd's runtime."""
     while frame is not None and original_of(frame.f_code) is None:
         if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             variables = frame.f_locals
-            graph = getattr(getattr(variables.get("fn"), "zero_grad", None), "__self__", None)
-            if isinstance(graph, fx.GraphModule) and "args" in variables:
+            graph = traced_graph_of(variables.get("fn"))
+            if graph is not None and "args" in variables:
                 return graph, variables["args"]
         frame = frame.f_back
     raise Unreadable("Dynamo's graph is not among the callers")

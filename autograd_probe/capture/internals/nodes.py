@@ -39,6 +39,11 @@ def safe_grad_fn_of(tensor: Tensor) -> Node:
         return None
 
 
+def result_count(node: Node) -> int:
+    """Return how many results the node's operation had."""
+    return len(node._input_metadata)
+
+
 def lacks_derivative(tensor: Tensor) -> bool:
     """Whether its node is one that only raises. Those take no sequence number."""
     return type(safe_grad_fn_of(tensor)).__name__ in ("NotImplemented", "Error")

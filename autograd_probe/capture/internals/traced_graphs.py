@@ -6,7 +6,9 @@ several results is several steps, and a write in place makes a new value of its 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 import operator
 import re
 import weakref
@@ -19,9 +21,17 @@ import torch
 from torch import Tensor, fx
 
 from autograd_probe.capture.internals.compiled_functions import Unreadable, reading, running_graph, written_name
-from autograd_probe.capture.internals.derivatives import derivative_name
+from autograd_probe.capture.internals.derivatives import WRITE_TO_VIEW, derivative_name
 from autograd_probe.capture.internals.functions import KINDS, Kind, Role, torch_kind
-from autograd_probe.capture.internals.nodes import ACCUMULATE_GRAD, Node, is_hooked, raw_saved, saved_slots, unpack
+from autograd_probe.capture.internals.nodes import (
+    ACCUMULATE_GRAD,
+    Node,
+    is_hooked,
+    raw_saved,
+    saved_slots,
+    sequence_number,
+    unpack,
+)
 from autograd_probe.interrupts import let_interrupt_pass
 from autograd_probe.source.traced_calls import TracedFrame
 
@@ -48,7 +58,15 @@ class Step:
     numbers: tuple[float, ...] = ()  # its constant arguments
     is_discrete: bool = False  # its type can't have a history
     is_scalar: bool = False
-    dimensions: int = 0
+    shape: tuple[int | None, ...] = ()  # as it was traced; None for a size that depends on values
+    is_view: bool = False  # it only gives its operand's memory another form
+    is_view_of_vector: bool = False
+    is_write: bool = False
+    writes_through_view: bool = False
+    slot: int | None = None  # the element of a vector that it wrote to
+    assigns_to_itself: bool = False  # as the assignment does that ends `v[0] *= 2`
+    derivative: str = ""  # the name of its result's node, unless a later write has replaced that
+    sequence_number: int | None = None  # of that node
     is_without_grad: bool = False  # grad mode was off
     is_opaque: bool = False  # it has a backward of its own, which may pass nothing to an operand
     node_name: str = ""  # for a slice or a join, what its node would be called
@@ -71,6 +89,13 @@ class Trace:
     def values(self) -> list[Step]:
         return self.arguments + self.steps
 
+    @functools.cached_property
+    def written(self) -> dict[int, int]:
+        """For each argument whose memory the graph writes to, the value of the first such write."""
+        first_writes = {self.memory[at]: at for at, step in reversed(list(enumerate(self.values))) if step.is_write}
+        memories = enumerate(self.memory[: len(self.arguments)])
+        return {position: first_writes[memory] for position, memory in memories if memory and memory in first_writes}
+
 
 @dataclass(eq=False)
 class _Variable:
@@ -83,16 +108,16 @@ class _Variable:
 
 
 @reading()
-def read_trace(graph: fx.GraphModule, argument_count: int) -> Trace:
+def read_trace(graph: fx.GraphModule, argument_count: int, is_grad_enabled: bool = True) -> Trace:
     """AOTAutograd puts the graph's own buffers before its inputs, so there may be more arguments than placeholders."""
     placeholders = [node for node in graph.graph.nodes if node.op == "placeholder"]
     if argument_count < len(placeholders):
         raise Unreadable("AOTAutograd has merged some arguments")
     examples = [None] * (argument_count - len(placeholders)) + [node.meta["example_value"] for node in placeholders]
     trace = Trace([_described(Kind(""), (), example, has_history=False) for example in examples])
-    trace.memory = list(map(_memory_of, examples))
+    trace.memory = list(map(memory_of, examples))
     variables = [_Variable(each, at) if isinstance(each, Tensor) else None for at, each in enumerate(examples)]
-    reader = _Reader(trace)
+    reader = _Reader(trace, is_grad_enabled)
     outputs = reader.run(graph, variables[argument_count - len(placeholders) :])
     trace.outputs = [reader.value_of(each) if each else None for each in outputs]
     trace.bases = [reader.value_of(each.base or each) if each else None for each in outputs]
@@ -101,9 +126,9 @@ def read_trace(graph: fx.GraphModule, argument_count: int) -> Trace:
 
 
 class _Reader:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, is_grad_enabled: bool) -> None:
         self._trace = trace
-        self._is_grad_enabled = True
+        self._is_grad_enabled = is_grad_enabled
 
     def run(self, graph: fx.GraphModule, arguments: list[Any]) -> Any:
         """Add the graph's steps, and return the variables of its outputs."""
@@ -130,12 +155,13 @@ class _Reader:
         if base is not None and base.value != variable.base_value:
             has_history = variable.example.requires_grad
             step = _described(_VIEW, (base.value,), variable.example, has_history)
+            step.is_view = True
             variable.value, variable.base_value = self._add(step, variable.example), base.value
         return variable.value
 
     def _add(self, step: Step, example: object) -> int:
         self._trace.steps.append(step)
-        self._trace.memory.append(_memory_of(example))
+        self._trace.memory.append(memory_of(example))
         return len(self._trace.memory) - 1
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -160,7 +186,7 @@ class _Reader:
             raise Unreadable(f"the graph calls {kind.name}")
         if "out" in kwargs:
             return self._write(call, kwargs["out"])
-        if operands and (kind.is_inplace or kind.role is Role.ASSIGN or kwargs.get("inplace")):
+        if operands and (kind.is_inplace or kind.role is Role.ASSIGN or _has_inplace_option(node, args, kwargs)):
             return self._write(call, args[0])
         return self._results(call, node.meta.get("example_value"))
 
@@ -173,8 +199,10 @@ class _Reader:
             if operand.example is example:  # as from `float()` on what is a float already
                 return operand
         has_history = self._is_grad_enabled and getattr(example, "requires_grad", False)
-        variable = _Variable(example, self._add(self._step(call, example, has_history), example))
-        if call.operands and _is_view(example, call.operands[0].example):
+        step = self._step(call, example, has_history)
+        step.is_view = bool(call.operands) and _is_view(example, call.operands[0].example)
+        variable = _Variable(example, self._add(step, example))
+        if step.is_view:
             variable.base = call.operands[0].base or call.operands[0]
             variable.base_value = variable.base.value
         return variable
@@ -184,13 +212,25 @@ class _Reader:
             return [self._write(call, each) for each in target]
         if not isinstance(target, _Variable) or not isinstance(target.example, Tensor):  # as in `count += x.sum()`
             return self._results(call, call.node.meta.get("example_value"))
-        if not self._is_grad_enabled and target.example.requires_grad:  # it keeps the history that it has
+        keeps_history = not self._is_grad_enabled and target.example.requires_grad
+        has_history = target.example.requires_grad and not keeps_history and call.kind.stem != "detach"
+        base, slot = target.base, _slot_written(call, target)
+        if base is not None and slot is not None:  # autograd too makes one node of this, on top of the vector's
+            call = dataclasses.replace(call, operands=[base, *call.operands[1:]])
+        written = call.operands[0] if slot is not None else target
+        step = self._step(call, written.example, has_history)
+        step.is_write = call.kind.stem != "detach"
+        step.writes_through_view = target.example._base is not None
+        if slot is not None:
+            step.slot, step.node_name = slot, WRITE_TO_VIEW
+            step.assigns_to_itself = call.kind.role is Role.ASSIGN and call.operands[-1].base is target
+        value = self._add(step, written.example)
+        if keeps_history:
             return target
-        has_history = target.example.requires_grad and call.kind.stem != "detach"
-        target.value = self._add(self._step(call, target.example, has_history), target.example)
-        base = target.base
-        if base is not None:
+        written.value = value
+        if base is not None and written is target:
             step = _described(_WRITE_THROUGH_VIEW, (base.value, target.value), base.example, has_history)
+            step.is_view = True
             base.value = target.base_value = self._add(step, base.example)
         return target
 
@@ -207,6 +247,9 @@ class _Reader:
             own_nodes, _ = _nodes_between(example, call.operands)
             step.saves = frozenset(memory for own in own_nodes for memory in _saved_by(own))
             _note_positions(step, own_nodes)
+            if not example._version and not example.is_leaf:
+                step.derivative = derivative_name(example.grad_fn)
+                step.sequence_number = sequence_number(example.grad_fn)
         return step
 
 
@@ -225,6 +268,29 @@ class _Call:
             return self
         operands = [each for each in self.operands if each in reached or not _requires_grad(each.example)]
         return _Call(self.node, self.kind, self.args, operands, self.is_higher_order)
+
+
+def _has_inplace_option(node: fx.Node, args: Any, kwargs: Any) -> bool:
+    """Layers such as nn.Dropout pass it by position."""
+    if inspect.isfunction(node.target):
+        kwargs = {**kwargs, **dict(zip(inspect.signature(node.target).parameters, args, strict=False))}
+    return bool(kwargs.get("inplace")) and kwargs.get("training", True) is True
+
+
+def _slot_written(call: _Call, target: _Variable) -> int | None:
+    """Return which element of a vector `v[i] = ...` or `v[i] += ...` writes to."""
+    if not call.operands or call.operands[0] is not target or not call.kind.is_arithmetic:
+        return None
+    vector = target.base or target
+    if vector.example.dim() != 1 or type(vector.example.shape[0]) is not int:
+        return None
+    if call.kind.role is Role.ASSIGN:
+        index = call.args[1]
+        return index % len(vector.example) if type(index) is int and vector is target else None
+    offset = target.example.storage_offset() - vector.example.storage_offset()
+    if vector is target or target.example.dim() or type(offset) is not int:
+        return None
+    return offset // max(int(vector.example.stride(0)), 1)
 
 
 def _kind_of(node: fx.Node, args: Any) -> Kind | None:
@@ -254,8 +320,9 @@ def _described(kind: Kind, operands: tuple[int, ...], example: object, has_histo
     step = Step(kind, operands, has_history)
     if isinstance(example, Tensor):
         step.is_discrete = not (example.is_floating_point() or example.is_complex())
-        step.dimensions = example.dim()
+        step.is_view_of_vector = example._base is not None and example._base.dim() == 1
         # Comparing a symbolic size would add a guard to the graph.
+        step.shape = tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in example.shape)
         step.is_scalar = all(type(size) is int and size == 1 for size in example.shape)
     return step
 
@@ -304,7 +371,7 @@ def _is_view(example: object, operand: object) -> bool:
     return example._base is operand or example._base is operand._base
 
 
-def _memory_of(example: object) -> int | None:
+def memory_of(example: object) -> int | None:
     if not isinstance(example, Tensor) or example.layout is not torch.strided:
         return None
     memory: int = example.untyped_storage()._cdata
@@ -349,7 +416,7 @@ def _saved_by(node: Node) -> Iterator[int]:
         except RuntimeError as error:  # the graph has written to it since
             let_interrupt_pass(error)
             continue
-        yield from filter(None, map(_memory_of, tensors))
+        yield from filter(None, map(memory_of, tensors))
 
 
 def _note_positions(step: Step, nodes: list[Node]) -> None:

@@ -1,8 +1,8 @@
 """Follows terms through the nodes whose inside the graph doesn't show: those of custom Functions.
 
-A compiled region and a reentrant checkpoint are such Functions too. If different terms use different results of one,
-the graph leads each of them to all of its inputs, which need not be true. Such a term is *lost* below that node,
-unless it also gets there another way.
+A reentrant checkpoint is such a Function too, and so is a compiled graph that `expansion.py` could not open. If
+different terms use different results of one, the graph leads each of them to all of its inputs, which need not be true.
+Such a term is *lost* below that node, unless it also gets there another way.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from autograd_probe import events
 from autograd_probe.capture.internals import derivatives
-from autograd_probe.capture.internals.nodes import Node, function_of
+from autograd_probe.capture.internals.nodes import Node, function_of, result_count
 from autograd_probe.capture.state.graph import Graph
 from autograd_probe.capture.state.masks import Key, indices, joined
 from autograd_probe.capture.state.op import OP
@@ -23,8 +23,8 @@ from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.tensors import Tensors
 
 _COMPILED = (
-    "a compiled region is one node of the graph, and the terms use different results of it; "
-    "run once with TORCHDYNAMO_DISABLE=1 to tell them apart"
+    "a compiled graph has several results, and which of them reaches which parameter could not be read; "
+    "run once with TORCHDYNAMO_DISABLE=1 to see inside it"
 )
 _REENTRANT = (
     "a reentrant checkpoint is one node of the graph, and the terms use different results of it; "
@@ -71,6 +71,10 @@ class OpaqueNodes:
                 if number in self.reasons:
                     self.reasons.setdefault(child, self.reasons[number])
 
+    def may_get_only_zeros(self, number: int) -> bool:
+        """A compiled backward gives zeros for a result that nothing uses, so not even the whole loss need get there."""
+        return self.reasons.get(number) == _COMPILED
+
     def _through(self, number: int, users: dict[int, list[int]], leaving: list[int]) -> int:
         """Return the terms that an opaque node can't lose: those that use all the results that any term uses."""
         reason = _reason(self._graph, number)
@@ -83,6 +87,9 @@ class OpaqueNodes:
         begins_here = self._passing[number] & ~by_users  # such a term is one of the results, and may be any of them
         if not begins_here:
             self.entries[number] = entries
+        if reason == _COMPILED and result_count(self._graph.nodes[number]) > 1:
+            self.reasons[number] = reason
+            return 0
         if len(entries) == 1 or self._passing[number].bit_count() == 1 or self._loses_nothing(number):
             return self._passing[number]
         self.reasons[number] = reason

@@ -150,7 +150,8 @@ class Planner:
                 lost = hidden.lost[number] & ~zero
                 if lost and leaf.record:
                     self._unknown[Key(lost), hidden.reasons.get(number, "")].append(leaf.record)
-                self._arriving.append(self._share_reached(leaf, mask & ~lost, doubtful[number] & ~lost, zero, lost))
+                jointly = 0 if hidden.may_get_only_zeros(number) else lost
+                self._arriving.append(self._share_reached(leaf, mask & ~lost, doubtful[number] & ~lost, zero, jointly))
             else:
                 self._arriving.append(())
                 if accumulates and mask and leaf.record:

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
+import torch
+from torch import Tensor, fx
+
 from autograd_probe.capture.internals import compiled_functions
 from autograd_probe.capture.internals.compiled_functions import Unreadable
 from autograd_probe.capture.internals.derivatives import COMPILED_REGION
@@ -16,7 +19,7 @@ from autograd_probe.capture.internals.functions import UNSEEN, Kind
 from autograd_probe.capture.internals.traced_graphs import Step, Trace, read_trace
 from autograd_probe.capture.state.masks import indices, union
 from autograd_probe.capture.state.provenance import Provenance
-from autograd_probe.capture.state.traced_stacks import lines_of
+from autograd_probe.capture.state.traced_stacks import lines_of, stack_below
 from autograd_probe.source.lines import Line, Stack
 
 CALL = "autograd_probe compiled"  # the key of a `CompiledCall` in its node's metadata
@@ -37,6 +40,10 @@ class Inside:
     def with_history(self) -> list[int]:
         return [position for position, argument in enumerate(self.trace.arguments) if argument.has_history]
 
+    def stack_of(self, value: int, caller: Stack) -> Stack:
+        """Return the stack of the step that makes this value."""
+        return stack_below(caller, self.lines[value - len(self.trace.arguments)])
+
 
 class CallInputs(NamedTuple):
     """All that the provenance of a compiled graph's values depends on. Many calls share one."""
@@ -44,6 +51,7 @@ class CallInputs(NamedTuple):
     caller: Stack
     sources: tuple[Provenance | None, ...]  # for each argument
     edges: tuple[int, ...]  # the arguments that are tensors, and so have an entry in the node's `next_functions`
+    grad_off: Stack | None = None  # the line that had switched gradients off before the call
 
 
 class CompiledCall(NamedTuple):
@@ -54,6 +62,7 @@ class CompiledCall(NamedTuple):
 
 _outlines: weakref.WeakKeyDictionary[type, Inside | None] = weakref.WeakKeyDictionary()
 _traced: weakref.WeakKeyDictionary[type, Inside | None] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[fx.GraphModule, Inside | None] = weakref.WeakKeyDictionary()
 
 
 def outline_of(function: type) -> Inside | None:
@@ -73,6 +82,17 @@ def traced_inside(function: type, frame: FrameType) -> Inside | None:
             with contextlib.suppress(Unreadable):
                 _traced[function] = _read_inside(function, frame, outline)
     return _traced[function]
+
+
+def inside_of_graph(graph: fx.GraphModule, arguments: tuple[object, ...]) -> Inside | None:
+    """Return the steps of a graph that is about to run, with Dynamo's own arguments and results."""
+    if graph not in _graphs:
+        _graphs[graph] = None
+        with contextlib.suppress(Unreadable):
+            trace = read_trace(graph, len(arguments), torch.is_grad_enabled())
+            _settle_histories(trace, [isinstance(each, Tensor) and each.requires_grad for each in arguments])
+            _graphs[graph] = Inside(trace, lines_of(trace.steps), trace.outputs)
+    return _graphs[graph]
 
 
 def _outline(function: type) -> Inside:
@@ -95,16 +115,16 @@ def _read_inside(function: type, frame: FrameType, outline: Inside) -> Inside:
     if len(results) > len(outline.results):
         raise Unreadable("Dynamo's graph has other outputs")
     results += [trace.bases[position] for position in compiled_functions.outputs_with_returned_base(function)]
-    _settle_histories(trace, outline.trace.arguments)
+    _settle_histories(trace, [argument.has_history for argument in outline.trace.arguments])
     if len(results) != len(outline.results) or not _agrees(trace, results, outline):
         raise Unreadable("Dynamo's graph reaches other arguments than the compiled backward")
     return Inside(trace, lines_of(trace.steps), results)
 
 
-def _settle_histories(trace: Trace, arguments: list[Step]) -> None:
+def _settle_histories(trace: Trace, of_arguments: list[bool]) -> None:
     """A fake tensor shows whether it had a history in the end, but it may have got that from a later write."""
-    for traced, given in zip(trace.arguments, arguments, strict=True):
-        traced.has_history = given.has_history
+    for traced, has_history in zip(trace.arguments, of_arguments, strict=True):
+        traced.has_history = has_history
     for step in trace.steps:
         step.has_history &= any(trace.values[operand].has_history for operand in step.operands)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from autograd_probe.capture.internals.compiled_functions import tensor_of_result
 from autograd_probe.capture.internals.nodes import Node, grad_fn_of
 from autograd_probe.capture.naming.parameters import Parameters
 from autograd_probe.capture.state.compiled_graphs import CALL, CallInputs, CompiledCall, Inside, traced_inside
+from autograd_probe.capture.state.makers import Maker
 from autograd_probe.capture.state.op import OP, Op
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import Detached, Leaf, Provenance, reachable_from
@@ -25,11 +27,16 @@ from autograd_probe.capture.tracking.compiled_values import Evaluation
 from autograd_probe.capture.tracking.finite_values import FiniteValues
 from autograd_probe.capture.tracking.labels import label_terms
 from autograd_probe.capture.tracking.summand_values import SummandValues
+from autograd_probe.capture.tracking.suspect_losses import suspicion_inside
 from autograd_probe.source.lines import Stack
 
 MOST_INPUTS = 1024  # for each graph; all the layers of a model may share one
 
-Evaluated = tuple[CallInputs, list[Provenance | None]]  # with the provenance of each result
+
+class Evaluated(NamedTuple):
+    inputs: CallInputs
+    results: list[Provenance | None]
+    new_criteria: Sequence[int] = ()  # the values that may be losses, the first time only
 
 
 class CompiledCalls(Part):
@@ -39,6 +46,7 @@ class CompiledCalls(Part):
 
     def setup(self) -> None:
         self.has_any = False  # a compiled graph has run, or a backward has met one
+        self.functions_applied = 0
         self._evaluated: weakref.WeakKeyDictionary[Inside, collections.OrderedDict[object, Evaluated]]
         self._evaluated = weakref.WeakKeyDictionary()
         self._has_unlabelled_results = False  # since the latest backward
@@ -47,6 +55,7 @@ class CompiledCalls(Part):
     def note(self, function: type, call: RunningOp, node: Node, results: Sequence[object]) -> None:
         """The Function has been recorded as one operation, whose node this is."""
         self.has_any = True
+        self.functions_applied += 1
         self.thread.compiled_node = call.first_node
         inside = traced_inside(function, call.frame)
         if inside is None:
@@ -56,7 +65,8 @@ class CompiledCalls(Part):
         if not all(arguments[position].requires_grad for position in inside.with_history):
             arguments = undetached(arguments, call.frame)
         sources = [provenance_of(each) if isinstance(each, Tensor) else None for each in arguments]
-        inputs, provenances = self._evaluate(inside, call, sources)
+        edges = (position for position, each in enumerate(call.args) if isinstance(each, Tensor))
+        inputs, provenances, criteria = self._evaluate(inside, call.stack, sources, edges)
         whole: Op = node.metadata[OP]
         tensors = list(map(tensor_of_result, results))
         own = [self._note_result(whole, node, *each) for each in zip(tensors, provenances, strict=True)]
@@ -65,9 +75,19 @@ class CompiledCalls(Part):
         if _count_unlabelled(sources) > 1:
             self._seek_labels(call.frame, call.stack)
         others = [(at, each) for at, each in enumerate(call.args) if not isinstance(sources[at], Leaf)]
-        node.metadata[CALL] = CompiledCall(
-            inside, inputs, _storages([*others, *zip(inside.results, tensors, strict=True)])
-        )
+        storages = _storages([*others, *zip(inside.results, tensors, strict=True)])
+        node.metadata[CALL] = CompiledCall(inside, inputs, storages)
+        for value in criteria:
+            suspect = suspicion_inside(Maker(node, node.metadata[CALL], value))
+            if suspect is not None:
+                self.context.emit(suspect)
+
+    def evaluate_without_function(
+        self, inside: Inside, caller: Stack, sources: list[Provenance | None]
+    ) -> list[Provenance | None]:
+        """Return the provenance of each result of a graph that has no backward."""
+        _, grad_off = self.thread.grad_off[-1] if self.thread.grad_off else (None, None)
+        return self._evaluate(inside, caller, sources, (), grad_off).results
 
     def label_results(self, backward: Stack) -> None:
         """A graph may return the terms that it has summed, and by now the program has put them under their keys."""
@@ -81,10 +101,11 @@ class CompiledCalls(Part):
             if label_terms(frame, stack):
                 self._searches_in_vain[stack] = 0
 
-    def _announce_losses(self, inside: Inside, values: list[Provenance | None]) -> None:
-        """Tell the sinks of each criterion, so that they notice if no backward ever reaches it."""
+    def _announce_losses(self, inside: Inside, values: list[Provenance | None]) -> list[int]:
+        """Tell the sinks of each criterion, so that they notice if no backward reaches it. Return the likely losses."""
         steps = inside.trace.values
-        for step, op in zip(steps, values, strict=True):
+        criteria = []
+        for value, (step, op) in enumerate(zip(steps, values, strict=True)):
             if not isinstance(op, Op) or op.stack is None or not step.operands:
                 continue
             is_reduction = op.is_scalar and step.kind.torch_name in functions.REDUCTIONS
@@ -93,21 +114,33 @@ class CompiledCalls(Part):
                 self.parameters.name_all_in(op.leaf_mask)
                 sources = self.tensors.parameters_in(reachable_from([op]))
                 self.context.emit(events.Criterion(events.Operation(op.stack, op.name), sources, by_hand, op.is_scalar))
+                if op.is_scalar or step.kind.torch_name in functions.CRITERIA_OF_LOGITS:
+                    criteria.append(value)
+        return criteria
 
-    def _evaluate(self, inside: Inside, call: RunningOp, sources: list[Provenance | None]) -> Evaluated:
+    def _evaluate(
+        self,
+        inside: Inside,
+        caller: Stack,
+        sources: list[Provenance | None],
+        edges: Iterable[int],
+        grad_off: Stack | None = None,
+    ) -> Evaluated:
         known = self._evaluated.setdefault(inside, collections.OrderedDict())
-        key = (call.stack, *map(_form_of, sources))
-        if key not in known:
-            edges = tuple(position for position, each in enumerate(call.args) if isinstance(each, Tensor))
-            lasting = tuple(each.provenance_only() if isinstance(each, Op) else each for each in sources)
-            inputs = CallInputs(call.stack, lasting, edges)
-            values = Evaluation(inside, inputs, self.tensors.token).values
-            if self.thread.backward is None:
-                self._announce_losses(inside, values)
-            known[key] = inputs, [None if value is None else values[value] for value in inside.results]
-            if len(known) > MOST_INPUTS:
-                known.popitem(last=False)
-        return known[key]
+        key = (caller, grad_off, *map(_form_of, sources))
+        found = known.get(key)
+        if found is not None:
+            return found
+        lasting = tuple(each.provenance_only() if isinstance(each, Op) else each for each in sources)
+        inputs = CallInputs(caller, lasting, tuple(edges), grad_off)
+        values = Evaluation(inside, inputs, self.tensors.token).values
+        criteria = self._announce_losses(inside, values) if self.thread.backward is None else []
+        results = [None if value is None else values[value] for value in inside.results]
+        if not any(source and source.gradients for source in sources):  # those are new after each backward
+            known[key] = Evaluated(inputs, results)
+        if len(known) > MOST_INPUTS:
+            known.popitem(last=False)
+        return Evaluated(inputs, results, criteria)
 
     def _note_result(self, whole: Op, node: Node, tensor: object, provenance: Provenance | None) -> Op | None:
         if not isinstance(tensor, Tensor):
@@ -133,7 +166,8 @@ def _form_of(source: Provenance | None) -> object:
         return None
     if type(source) is Leaf:
         return source, source.cuts
-    return source.has_history, source.stack, source.leaf_mask, source.severed_mask, source.frozen_mask, source.cuts
+    masks = source.leaf_mask, source.severed_mask, source.frozen_mask
+    return source.has_history, source.stack, masks, source.cuts, bool(source.gradients)
 
 
 def _storages(values: list[tuple[int | None, object]]) -> dict[int, int]:

@@ -18,6 +18,7 @@ from autograd_probe.capture.state.provenance import (
     cut_again,
     demoted,
     merged_cuts,
+    merged_gradients,
     reachable_from,
 )
 from autograd_probe.capture.state.traced_stacks import grad_switch, stack_below
@@ -33,7 +34,7 @@ class Evaluation:
 
     def __init__(self, inside: Inside, inputs: CallInputs, registry: object) -> None:
         self._steps = inside.trace.values
-        self._caller = inputs.caller
+        self._caller, self._grad_off = inputs.caller, inputs.grad_off
         self.values: list[Provenance | None] = list(inputs.sources)
         for step, lines in zip(inside.trace.steps, inside.lines, strict=True):
             sources = [self._source(step, position) for position in range(len(step.operands))]
@@ -66,23 +67,30 @@ class Evaluation:
         if kind.role is Role.SCALE:
             is_product = kind.stem in ("mul", "multiply")
             return Arithmetic(
+                slot=step.slot,
                 times_zero=is_product and 0 in step.numbers,
                 times_negative=any(number < 0 for number in step.numbers),
                 is_reciprocal=not is_product and not first.has_history,
             )
-        if kind.role not in (Role.SUM, Role.JOIN) or first.dimensions > 1:
+        if len(first.shape) > 1:
             return NO_ARITHMETIC
         subtracted = {"sub": 1, "subtract": 1, "rsub": 0}.get(kind.stem)
         summands = [(source, position == subtracted) for position, source in enumerate(sources)]
+        if kind.role is Role.ASSIGN or step.slot is not None:
+            del summands[0]  # the vector
         dead = [(each, minus) for each, minus in summands if isinstance(each, Detached) and each.cuts]
-        return Arithmetic(detached_summands=tuple((each, minus) for each, minus in dead if not each.is_zero))
+        detached = tuple((each, minus) for each, minus in dead if not each.is_zero)
+        return Arithmetic(detached_summands=detached, slot=step.slot, assigns_to_itself=step.assigns_to_itself)
 
     def _without_history(self, step: Step, lines: tuple[Line, ...], sources: list[Provenance]) -> Detached | None:
         kind = step.kind
         if not sources or (kind.is_factory and kind.torch_name not in functions.COPYING_FACTORIES):
-            return None
+            return self._literal(step, lines)
         made = Detached()
         made.stack = stack_below(self._caller, lines)
+        for source in sources:
+            if source.gradients:
+                made.gradients = merged_gradients(made.gradients, source.gradients)
         made.is_weighted = kind.role is Role.SCALE
         made.is_zero = kind.stem == "mul" and 0 in step.numbers
         if kind.role in (Role.SCALE, Role.KEEP) and len(sources) == 1:
@@ -92,6 +100,15 @@ class Evaluation:
             made.is_frozen_weight = all(isinstance(each, Detached) and each.is_frozen_weight for each in sources)
         made.cuts = self._cuts_after(step, lines, sources, made.cuts)
         return made
+
+    def _literal(self, step: Step, lines: tuple[Line, ...]) -> Detached | None:
+        """A single number that a factory makes may end up as a loss, as `torch.tensor(0.0)` does for an empty batch."""
+        if not step.kind.is_factory or not step.is_scalar:
+            return None
+        literal = Detached()
+        literal.stack = literal.constant = stack_below(self._caller, lines)
+        literal.is_zero = step.kind.torch_name in functions.ZEROS
+        return literal
 
     def _cuts_after(
         self, step: Step, lines: tuple[Line, ...], sources: list[Provenance], cuts: tuple[CutPoint, ...]
@@ -104,7 +121,7 @@ class Evaluation:
             cuts = cut_again(cuts, CutPoint(_KIND_OF_CUT[kind.torch_name], stack, kind.name, 0))
         if step.is_discrete and not all(operand.is_discrete for operand in operands):
             return with_discrete_end(cuts, stack, kind.name)
-        if kind.role is Role.SUM and len(operands) == 2 and operands[0].dimensions and len(sources) == 1:
+        if kind.role is Role.SUM and len(operands) == 2 and operands[0].shape and len(sources) == 1:
             return demoted(cuts, Standing.SHIFTED)
         return cuts
 
@@ -114,7 +131,7 @@ class Evaluation:
         stack = stack_below(self._caller, lines)
         cut = CutPoint("discrete", stack, step.kind.name, reachable_from(sources), behind.nearest_parameter)
         if step.is_without_grad:  # the line to blame is the one that switched it off
-            return cut._replace(kind="grad-mode", stack=grad_switch(self._caller, lines), at=stack)
+            return cut._replace(kind="grad-mode", stack=grad_switch(self._caller, lines) or self._grad_off, at=stack)
         if step.kind.is_factory:
             return cut._replace(kind="rewrap")
         if step.kind.torch_name not in _KIND_OF_CUT:

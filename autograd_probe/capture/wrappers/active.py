@@ -12,6 +12,7 @@ from autograd_probe.capture.checks.stale_casts import StaleCasts
 from autograd_probe.capture.hooks.backward import Engine
 from autograd_probe.capture.hooks.clearing import Clearing
 from autograd_probe.capture.hooks.clipping import Clipping
+from autograd_probe.capture.hooks.compiled_runs import CompiledRuns
 from autograd_probe.capture.hooks.construction import Construction
 from autograd_probe.capture.hooks.cuda_graphs import CudaGraphs
 from autograd_probe.capture.hooks.functions import CustomFunctions
@@ -48,6 +49,7 @@ class Hooks(NamedTuple):
     refusals: Refusals
     scalers: ScalerFaults
     casts: StaleCasts
+    compiled_runs: CompiledRuns
 
 
 active: list[Hooks | None] = [None]  # those of the recorder that has sinks

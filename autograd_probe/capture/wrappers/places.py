@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autograd_probe.capture.internals.clipping import CLIPS
 from autograd_probe.capture.internals.compiled_functions import ANNOUNCING_WRITES
 from autograd_probe.capture.internals.nodes import ENGINES, FUNCTION_CLASS, START_GRADIENTS
-from autograd_probe.capture.wrappers import building, calls, updates
+from autograd_probe.capture.wrappers import building, calls, compiled, updates
 from autograd_probe.capture.wrappers.patches import Patches
 from autograd_probe.capture.wrappers.recursion import make_room
 
@@ -43,6 +43,7 @@ def install_for_any_block(patches: Patches) -> None:
 def install_for_recording(patches: Patches) -> None:
     patches.wrap(nn.Module, "__call__", calls.call_module)
     patches.wrap(FUNCTION_CLASS, "apply", calls.apply_function, classmethod)
+    compiled.install(patches)
     patches.wrap(Optimizer, "zero_grad", updates.zero_grad)
     patches.wrap(nn.Module, "zero_grad", updates.zero_grad)
     for name in ("register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook"):
