@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.distributed.nn  # its functions default to the process group that exists when it is first imported
 
 from autograd_probe import Report, probe
 

@@ -146,7 +146,8 @@ class UnownedParameter(Rule):
             if link.cut is None and isinstance(link.source, events.Module) and isinstance(link.target, events.Module):
                 if link.source.root is link.target.root:
                     senders[link.target].append(link.source)
-        layers = [layer for layer in senders if any(parameter.owners for parameter in layer.parameters)]
+        copied = self.program.ledger.masters.copied_parameters()
+        layers = [layer for layer in senders if any(each.owners or each in copied for each in layer.parameters)]
         above: set[object] = set()
         for layer in layers:  # the list grows as we go
             fresh = [sender for sender in senders.get(layer, ()) if sender not in above]

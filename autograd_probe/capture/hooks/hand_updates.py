@@ -57,7 +57,7 @@ class HandUpdates(Part):
                 self._write_gradients(call, self.gradients.owners_of(target, storage), value)
             else:
                 for leaf in self._leaves_under(target, storage):
-                    leaf.is_loaded |= len(tensors) > 1
+                    leaf.is_loaded |= len(tensors) > 1 and not leaf.is_unsharded  # FSDP fills that for each use
                     mixes_in = len(tensors) > 1 and call.kind.torch_name not in COPYING_INTO
                     own_value = value
                     if mixes_in and self.context.backwards:

@@ -84,7 +84,7 @@ class Updates(Part):
             event.scale = scale if self.thread.scaler else math.inf
 
     def may_be_wrapper(self, optimizer: Optimizer) -> bool:
-        """An optimizer of master weights may copy the model's gradients only inside its step, and has no new one yet."""
+        """An optimizer of master weights may copy the model's gradients only inside its step, and has none to use."""
         if is_torchs(type(optimizer)):
             return False
         record, tensors, _ = self.optimizers.describe(optimizer)

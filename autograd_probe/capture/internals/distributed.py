@@ -38,7 +38,7 @@ def object_being_gathered(frame: FrameType | None) -> object:
 
 
 def gathered_parameters(module: Any) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Yield the tensors that `fully_shard` puts in place of the module's parameters for a forward, with their places."""
+    """Yield what `fully_shard` puts in place of the module's parameters for a forward, each with its place."""
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     for group in filter(None, groups):
