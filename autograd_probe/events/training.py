@@ -123,6 +123,7 @@ class Step:
     idle_frozen: Sequence[Parameter] = ()  # those that are frozen, and have had no new gradient since their last step
     skipped: bool = False
     scale: float | None = None  # the scaler's, if it skipped the step
+    rate: float = 0.0  # if it is sampled: the highest learning rate of its groups, or NaN if that is unknown
     again: bool = False  # a further evaluation of the same step's closure
     elsewhere: Sequence[Parameter] = ()  # it applies their gradient too, in a flat parameter or on another rank
 

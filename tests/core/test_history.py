@@ -138,6 +138,16 @@ def test_a_schedule_that_ends_long_before_the_run_gets_a_note(run, length, notes
     assert all("from iteration 14 on" in each.message for each in findings)
 
 
+def test_a_model_that_has_converged_gets_no_note(run):
+    report = run("""
+        model, x = nn.Linear(1, 1), torch.tensor([[-1.0], [0.0], [1.0]])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+        for step in range(120):
+            optimizer.zero_grad(); F.mse_loss(model(x), 2 * x + 1).backward(); optimizer.step()
+    """).report
+    assert (report.history.updates["model"][-3:], report.findings) == ([0, 0, 0], [])
+
+
 @pytest.mark.parametrize(
     ("loss", "code"),
     [

@@ -57,8 +57,9 @@ def test_what_may_be_meant_gets_a_note(run, build, use, created):
         ("", "blur = nn.Linear(4, 4, bias=False); blur.weight.data = torch.eye(4); return blur(hidden)"),
         ("", "blur = nn.Linear(4, 4, bias=False); blur.weight = nn.Parameter(torch.eye(4)); return blur(hidden)"),
         ("self.gain = nn.Parameter(torch.ones(4))", "self.latest = self.gain.exp(); return hidden * self.latest"),
+        ("", "self.state = torch.zeros(4, requires_grad=True); return hidden + self.state"),
     ],
-    ids=["coordinates", "a kernel is written", "a kernel is assigned", "a value of a true parameter"],
+    ids=["coordinates", "a kernel is written", "a kernel is assigned", "a value of a true parameter", "a state"],
 )
 def test_look_alikes_get_nothing(run, build, use):
     outcome = run(PROGRAM.format(build=build, use=use))

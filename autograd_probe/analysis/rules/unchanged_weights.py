@@ -15,6 +15,7 @@ from autograd_probe.report_data import Finding
 from autograd_probe.words import counted
 
 ENOUGH_TO_STALL = 3  # samples at the end of the run, since a schedule may well end at zero
+SPENT_RATE = 1e-3  # of the highest that the optimizer has had
 ENOUGH = 2  # steps that were compared whole; a sampled one has gone before them
 
 
@@ -31,7 +32,7 @@ class _Stuck:
 class _Stall:
     """An optimizer that has trained moves no weight any more."""
 
-    step: events.Step
+    step: events.Step  # the latest that was sampled
     since: int  # iteration
     samples: int = 0
 
@@ -44,16 +45,20 @@ class UnchangedWeights(Rule):
         self._stuck: dict[events.Parameter, _Stuck] = {}
         self._training: set[events.Optimizer] = set()  # they have changed some weight
         self._stalled: dict[events.Optimizer, _Stall] = {}
+        self._peak_rates: dict[events.Optimizer, float] = {}
 
     def on_sample(self, event: events.Sample) -> None:
         step = event.update
-        if not isinstance(step, events.Step) or step.optimizer not in self._training:
+        if not isinstance(step, events.Step) or not event.parameters:
             return
-        if any(event.changes):
+        peak = self._peak_rates[step.optimizer] = max(self._peak_rates.get(step.optimizer, 0.0), step.rate)
+        has_run_out = step.rate < SPENT_RATE * peak  # a model that has converged stands still too
+        if any(event.changes) or not has_run_out:
             self._stalled.pop(step.optimizer, None)
-        elif any(norm and change == 0 for norm, change in zip(event.gradients, event.changes, strict=True)):
+        elif 0 in event.changes and step.optimizer in self._training:
             stall = self._stalled.setdefault(step.optimizer, _Stall(step, self.program.clock.total - 1))
             stall.samples += 1
+            stall.step = step
 
     def on_weights_checked(self, event: events.WeightsChecked) -> None:
         for parameter in event.changed:
@@ -83,14 +88,11 @@ class UnchangedWeights(Rule):
         step = self.program.step_of(stall.step.optimizer)
         return self.finding(
             "note",
-            f"{step} has stopped moving the weights, although they have a gradient: "
-            f"all {stall.samples} samples from iteration {stall.since:,} on show no change",
+            f"{step} changed no sampled weight in the {stall.samples} checked iterations from iteration "
+            f"{stall.since:,} on: its learning rate has fallen to {stall.step.rate:.2g}",
             sites=present(site(stall.step.stack, "step")),
             parameters=names_of(stall.step.parameters),
-            help=[
-                "print the learning rate: a scheduler that counts epochs may be stepped for each batch, or end early"
-            ],
-            grade="probable",
+            help=["give the scheduler the run's true length, and step it once an epoch if it counts epochs"],
         )
 
     def _is_fault(self, stuck: _Stuck) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
 from autograd_probe.capture.checks.term_values import TermValues, values_of
-from autograd_probe.capture.checks.unchanged_weights import UnchangedWeights
+from autograd_probe.capture.checks.unchanged_weights import UnchangedWeights, rate_of
 from autograd_probe.capture.internals.scalers import grad_scale_of
 from autograd_probe.capture.internals.tensors import is_flat_shard
 from autograd_probe.capture.state.provenance import Leaf
@@ -60,6 +60,7 @@ class History(Check):
         if step.skipped or not update.tensors:  # the overflow for which a scaler skips a step is no divergence
             self.readout.later(self._emit, step, totals, (), Norms(0), None, Movements(0))
             return
+        step.rate = max(map(rate_of, update.optimizer.param_groups))
         gradients = self.readout.norms(_without_flat_shards(update.grads, update))
         scale = self.readout.number(grad_scale_of(update.optimizer))
         weights = WeightSample(_without_flat_shards(update.tensors, update))

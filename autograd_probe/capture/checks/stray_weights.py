@@ -67,12 +67,17 @@ class StrayWeights(Check):
                     continue
                 leaf, tensor = homeless[source.leaf_mask]
                 assert leaf.record is not None
-                if value is tensor:
+                if value is tensor and _is_from_construction(leaf):
                     self._strays[leaf.record] = events.Stray(leaf.record, "plain", holder, leaf.created)
-                elif leaf.is_parameter and leaf.record.anonymous:
+                elif value is not tensor and leaf.is_parameter and leaf.record.anonymous:
                     record = self.records.bind(leaf, tensor, f"{holder.name}.{key}", None)
                     self._strays[record] = events.Stray(record, "derived", holder, source.stack or leaf.created)
 
     def before_step(self, update: Update) -> None:
         while self._strays:
             self.context.emit(self._strays.popitem()[1])
+
+
+def _is_from_construction(leaf: Leaf) -> bool:
+    """A module may also keep its latest input, or a state that is made anew for each batch."""
+    return leaf.created is None or any(line.function == "__init__" for line in leaf.created)

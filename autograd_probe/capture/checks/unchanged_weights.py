@@ -71,7 +71,7 @@ class UnchangedWeights(Check):
         comparison = self._running.pop(update.event.optimizer, None)
         if comparison is None:
             return
-        rates = {id(tensor): _rate_of(group) for group in update.optimizer.param_groups for tensor in group["params"]}
+        rates = {id(tensor): rate_of(group) for group in update.optimizer.param_groups for tensor in group["params"]}
         compared = []
         for position, gradient, change in comparison.finish(update):
             parameter, tensor = update.event.parameters[position], update.tensors[position]
@@ -105,7 +105,7 @@ def _share_of_layer(parameter: events.Parameter, sizes: dict[events.Parameter, f
     return sizes[parameter] / max(sizes.get(each, 0.0) for each in (parameter, *layer))
 
 
-def _rate_of(group: dict[str, object]) -> float:
+def rate_of(group: dict[str, object]) -> float:
     """A rate that is a tensor is not read, since it may be on a device."""
     rate = group.get("lr")
     return float(rate) if isinstance(rate, (int, float)) else math.nan
