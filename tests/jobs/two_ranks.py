@@ -6,6 +6,7 @@ import sys
 from job_support import PROGRAMS, finish, start
 
 from autograd_probe import load
+from autograd_probe.cli.comparison import Comparison
 
 
 class TwoRanks:
@@ -23,9 +24,18 @@ class TwoRanks:
             assert probed == plain
         return [load(self.folder / f"{name}-{rank}.json") for rank in (0, 1)]
 
+    def weights(self, name):
+        return [plain["weights"] for plain, _ in self._outcomes(name)]
+
     def stayed_in_step(self, name):
-        first, second = (plain["weights"] for plain, _ in self._outcomes(name))
+        first, second = self.weights(name)
         return first == second
+
+    def shown(self, name):
+        """What `show` says of the two reports before their findings, on one line."""
+        reports = {f"{name}-{rank}.json": report for rank, report in enumerate(self.reports(name))}
+        text = Comparison(reports).text(colour=False, loss=None, depth=None)
+        return " ".join(text.partition("\n\n")[0].split())
 
     def raised(self, name):
         return any(plain["error"] for plain, _ in self._outcomes(name))

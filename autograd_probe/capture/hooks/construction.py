@@ -29,8 +29,10 @@ class Construction(Part):
         stack = stack_at(frame, self.thread.module_call)
         if result.requires_grad:
             self.tensors.leaf(result).created = stack
-        if stack.passes(TorchPart.SHARDING):  # it puts its shards into the modules without telling any hook
-            self.tensors.leaf(result).attached = events.Change(stack, next_serial())
+        if stack.passes(TorchPart.SHARDING):
+            shard = self.tensors.leaf(result)
+            shard.attached = events.Change(stack, next_serial())  # it goes into its module without telling any hook
+            shard.is_parameter = isinstance(result, nn.Parameter)  # a DTensor is marked as one after it became a leaf
         if stack.line.function == "__deepcopy__":
             self.cuts.rewrapped(source, result, stack, "deepcopy", "copy")
         else:

@@ -57,7 +57,9 @@ class HandUpdates(Part):
                 self._write_gradients(call, self.gradients.owners_of(target, storage), value)
             else:
                 for leaf in self._leaves_under(target, storage):
-                    leaf.is_loaded |= len(tensors) > 1 and not leaf.is_unsharded  # FSDP fills that for each use
+                    if leaf.is_unsharded:  # FSDP fills that for each use
+                        continue
+                    leaf.is_loaded |= len(tensors) > 1
                     mixes_in = len(tensors) > 1 and call.kind.torch_name not in COPYING_INTO
                     own_value = value
                     if mixes_in and self.context.backwards:
@@ -80,7 +82,7 @@ class HandUpdates(Part):
     def _value_in_hook(self, leaf: Leaf, value: Detached, stack: Stack) -> Detached:
         """A hook may update a weight from the gradient that it is given, which is in no `.grad` yet."""
         parameter = leaf.record
-        if parameter is None or parameter.owners or parameter.is_input or leaf.is_unsharded or value.gradients:
+        if parameter is None or parameter.owners or parameter.is_input or value.gradients:
             return value
         if not stack.passes(TorchPart.DISTRIBUTED) and self.arrivals.hand_to_hook(leaf):  # DDP's get whole buckets
             return self.gradients.use_of(leaf)
