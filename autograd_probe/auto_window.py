@@ -1,17 +1,22 @@
-"""Decides which iterations `steps="auto"` records: the first, ever rarer samples, and those of a new form."""
+"""Decides which iterations `steps="auto"` records: the first, ever rarer samples, and those with news."""
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from autograd_probe import events
 from autograd_probe.analysis.clock import Clock
+from autograd_probe.report_data import Finding
 from autograd_probe.source.lines import Line
 
 FIRST = 4  # so many iterations are always recorded
 USUAL_GAP = 101  # gaps between samples triple up to this; a prime keeps them out of step with a program's periods
 SAMPLES_AT_MOST = 64  # in a long run, a gap is this part of the run so far
+FIRST_LONG_SAMPLE = 256  # a sample after this iteration, and after each doubling, is as long as the first
+LONGEST_SUSPICION = 100  # iterations for which the verdicts of one code keep it awake
+SUSPICION_STRIDE = 10  # iterations between two looks at them
 MOST_SIZES = 32  # of one line's graphs; a line with more counts as varying
 MOST_LINES = 64
 MOST_TRIES = 4  # to record a form that comes only now and then
@@ -54,11 +59,14 @@ class AutoWindow:
 
     is_over = False
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, verdicts: Callable[[], list[Finding]]) -> None:
         self.is_open = True
         self._clock = clock
         self._lines: dict[tuple[Line, ...], _Sizes] = {}
+        self._verdicts = verdicts
+        self._followed: collections.Counter[str] = collections.Counter()  # by code, in how many iterations
         self._next_sample = 0
+        self._next_long_sample = FIRST_LONG_SAMPLE
         self._decided = 0  # the latest iteration at whose start it chose; no optimizer can put that off for long
         self._wanted = set(range(FIRST))  # the coming iterations to record, besides samples
 
@@ -101,6 +109,11 @@ class AutoWindow:
             return
         self._decided = now
         was_open = self.is_open
+        if now >= max(self._next_sample, self._next_long_sample):  # a leak or a stale gradient needs several in a row
+            self._wanted.update(range(now, now + FIRST))
+            self._next_long_sample = 2 * now
+        if was_open and now not in self._wanted and self._follows_suspicion():
+            self._wanted.update(range(now, now + SUSPICION_STRIDE))
         self.is_open = now in self._wanted or now >= self._next_sample
         if self.is_open and not was_open:
             self._clock.note_waking()
@@ -108,6 +121,12 @@ class AutoWindow:
             self._wanted = {iteration for iteration in self._wanted if iteration >= now} | {now}
             longest_gap = max(USUAL_GAP, now // SAMPLES_AT_MOST)
             self._next_sample = now + min(2 * (now + 1), longest_gap)
+
+    def _follows_suspicion(self) -> bool:
+        """What would overturn a verdict may come only every so many iterations, and so miss all samples."""
+        codes = {verdict.code for verdict in self._verdicts() if self._followed[verdict.code] < LONGEST_SUSPICION}
+        self._followed.update(dict.fromkeys(codes, SUSPICION_STRIDE))
+        return bool(codes)
 
     def limits(self) -> list[str]:
         recorded, total = self._clock.iterations, self._clock.total

@@ -47,7 +47,9 @@ class Recording:
         self._progress = Progress(self.session, output)
         self.may_sleep = steps == "auto"
         self._records_all = steps is None
-        self._window = AutoWindow(self.session.clock) if self.may_sleep else Window(numbers, self.session.clock)
+        self._window: Window | AutoWindow = Window(numbers, self.session.clock)
+        if self.may_sleep:
+            self._window = AutoWindow(self.session.clock, self.session.verdicts_so_far)
         self._why_empty = unrecorded.Explanation(steps)
         self.cached: Report | None = None
         self._recorder: Recorder | None = None

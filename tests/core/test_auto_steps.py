@@ -70,6 +70,31 @@ def test_a_layer_that_is_frozen_later_and_goes_on_changing_is_found(run):
     assert alarms(outcome) == ["frozen-changed"]
 
 
+@pytest.mark.parametrize(
+    ("when", "codes"), [("step % 20 == 19", []), ("step == 170", []), ("False", ["unowned-parameter"])]
+)
+def test_a_weight_that_is_updated_now_and_then_is_not_called_unowned(run, when, codes):
+    program = training("loss = weight * loss + gate.mean()", "weight = nn.Parameter(torch.ones(()))")
+    update = f"    if {when}: weight.data -= 0.01 * weight.grad"
+    assert alarms(run(program + update, steps="auto")) == codes
+
+
+def test_a_suspicion_keeps_it_awake_until_it_clears(run):
+    outcome = run(training("loss = (head(gate) + (100 if step % 30 == 29 else -100)).relu().mean()"), steps="auto")
+    assert "zero-gradient" not in alarms(outcome) and 30 <= outcome.report.iterations < 45
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code"),
+    [
+        ("optimizer.zero_grad()", "step < 150 and optimizer.zero_grad()", "stale-gradient"),
+        ("optimizer.step()", "optimizer.step(); step > 150 and kept.append(loss)", "graph-retained"),
+    ],
+)
+def test_a_fault_that_begins_late_and_needs_several_iterations_is_found(run, old, new, code):
+    assert alarms(run(training(before="kept = []", steps=400).replace(old, new), steps="auto")) == [code]
+
+
 def test_a_layer_that_is_unfrozen_later_is_followed(run):
     outcome = run(training("net[0].requires_grad_(step >= 200)", "net[0].requires_grad_(False)"), steps="auto")
     assert (outcome.codes, cell(outcome.report, "loss", "net.0.weight")) == ([], "applied")

@@ -22,7 +22,7 @@ class GraphFreed(Rule):
         if shared is None:
             return self.finding(
                 "error",
-                f"{call} runs through a graph that a backward outside the block had freed",
+                f"{call} runs through a graph that an unrecorded backward had freed",
                 sites=present(site(failure.stack, "raised", "needs that graph again")),
                 help=["widen the block to include the forward and the earlier backward, to see both lines"],
                 grade="unknown",

@@ -16,12 +16,16 @@ from autograd_probe.capture.state.fingerprints import Fingerprint, difference, f
 from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.readout import Magnitude, Readout
 from autograd_probe.capture.state.running import RunningBackward, Update
+from autograd_probe.capture.state.sampling import Sampling
 from autograd_probe.source.lines import Stack
+
+_CHANGED_ASLEEP = 'it changed in iterations that steps="auto" did not record; leave that option out to see them'
 
 
 class RestoredWeights(Check):
     readout: Readout
     names: Names
+    sampling: Sampling
 
     def setup(self) -> None:
         self._known_flows: weakref.WeakSet[events.Flow] = weakref.WeakSet()
@@ -35,6 +39,8 @@ class RestoredWeights(Check):
             self._waiting.update(leaf for leaf in backward.leaves if leaf.is_parameter and leaf not in self._first)
 
     def before_step(self, update: Update) -> None:
+        if self._first and self.context.may_sleep and self.sampling.is_due_for(update.event.optimizer):
+            self._look_for_unseen_changes()
         unowned = []
         fingerprint_once = functools.cache(fingerprint)  # a whole model may lie in one flat storage
         while self._waiting:
@@ -44,6 +50,17 @@ class RestoredWeights(Check):
                 unowned.append(leaf)
         if unowned:
             self._note_untrained(unowned)
+
+    def _look_for_unseen_changes(self) -> None:
+        fingerprint_once = functools.cache(fingerprint)
+        for leaf, (first, _) in list(self._first.items()):
+            if leaf.record and leaf.storage and not leaf.storage.writes and not leaf.record.owners:
+                change = difference(first, fingerprint_once(leaf.storage), self.readout)
+                self.readout.later(self._judge_unseen, leaf.record, change)
+
+    def _judge_unseen(self, parameter: events.Parameter, change: Magnitude) -> None:
+        if change.value > 0:
+            self.context.emit(events.SteppedElsewhere([parameter], _CHANGED_ASLEEP))
 
     def _note_untrained(self, leaves: list[Leaf]) -> None:
         """A part that is loaded or in eval mode may well be meant to stay fixed. Tell the sinks of the others."""
