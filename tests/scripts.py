@@ -49,6 +49,7 @@ def _fresh_compiler(path):
 def run_file(path, options):
     """With options=None there is no probe."""
     block = contextlib.nullcontext() if options is None else probe(**{"log": None, **options})
+    had_group = torch.distributed.is_initialized()
     printed, error, variables = io.StringIO(), None, {}
     with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"), _fresh_compiler(path):
         try:
@@ -58,6 +59,8 @@ def run_file(path, options):
             error = raised
         finally:
             torch.set_grad_enabled(True)
+            if torch.distributed.is_initialized() and not had_group:  # or the next program could not make its own
+                torch.distributed.destroy_process_group()
     return Outcome(None if options is None else block.report, error, variables, printed.getvalue())
 
 

@@ -63,6 +63,8 @@ def test_case(path, tmp_path):
         pytest.skip("this torch has no Muon")
     if "needs: SavedTensor.data" in text and not hasattr(torch._C._autograd.SavedTensor, "data"):
         pytest.skip("this torch hides a saved view that it refuses to unpack")
+    if "needs: torch 2.13" in text and torch.__version__ < "2.13":
+        pytest.skip("the program itself works only on a later torch")
     fields, script = fields_of(text), tmp_path / "train.py"
     script.write_text("\n".join(MARKS.sub("", line) for line in text.splitlines()))
     options = {key: ast.literal_eval(value) for key, value in (option.split("=") for option in fields["options"])}

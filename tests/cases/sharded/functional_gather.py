@@ -1,5 +1,6 @@
 """The functional collective has a gradient.
 
+needs: torch 2.13
 expect: clean
 cell: loss, images.* = applied
 """

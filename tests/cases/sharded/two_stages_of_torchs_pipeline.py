@@ -1,5 +1,6 @@
 """One process holds both stages of an interleaved schedule.
 
+needs: torch 2.13
 expect: clean
 cell: *, front.* = applied | unknown
 cell: *, back.* = applied
