@@ -6,7 +6,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 # torch:python, for `make versions`. `make test` covers torch 2.13 on the Python that made .venv.
 VERSIONS := 2.8:3.13 2.14:3.13
 
-.PHONY: demo test lint versions torch-tests pretrained bench picture
+.PHONY: demo test lint versions torch-tests pretrained deepspeed bench picture
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,12 @@ pretrained:
 	test -d .envs/pretrained || { $(PYTHON) -m venv .envs/pretrained && \
 	  .envs/pretrained/bin/pip install -q torch==2.14.1 torchvision==0.29.1 transformers timm pytest; }
 	.envs/pretrained/bin/python -m pytest tests/pretrained
+
+# The first run compiles DeepSpeed's operators for the CPU, which needs g++ and a few minutes.
+deepspeed:
+	test -d .envs/deepspeed || { $(PYTHON) -m venv .envs/deepspeed && .envs/deepspeed/bin/pip install -q $(TORCH) numpy && \
+	  DS_ACCELERATOR=cpu .envs/deepspeed/bin/pip install -q $(TORCH) deepspeed==0.20.4 pytest; }
+	.envs/deepspeed/bin/python -m pytest tests/jobs/test_job_deepspeed.py
 
 bench: .venv/test
 	status=0; for name in overhead scale page; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status

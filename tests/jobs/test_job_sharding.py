@@ -3,7 +3,7 @@
 import pytest
 import torch
 from job_support import codes, source_of
-from two_ranks import TwoRanks, applied, both
+from two_ranks import TwoRanks, applied, both, cells, layers
 
 KINDS = [
     "fsdp2",
@@ -24,19 +24,8 @@ def ranks(tmp_path_factory):
     return TwoRanks("ranks_sharding.py", tmp_path_factory.mktemp("sharding"))
 
 
-def layers(names):
-    """Leaves out flat copies, and the names of the model and its wrapper."""
-    weights = [name for name in names if name.endswith((".weight", ".bias"))]
-    return {name.removeprefix("model.").removeprefix("module.") for name in weights}
-
-
 def trained(report):
     return {term: layers(parameters) for term, parameters in applied(report).items()}
-
-
-def cells(report, loss):
-    fates = next(each for each in report.losses if each.name == loss).fates
-    return {(fate.state, name) for fate in fates for name in layers(fate.parameters)}
 
 
 def only_finding(report, code):

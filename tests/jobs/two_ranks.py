@@ -50,6 +50,17 @@ def both(*modules):
     return {f"{module}.{kind}" for module in modules for kind in ("weight", "bias")}
 
 
+def layers(names):
+    """Leaves out flat copies, and the names of the model and its wrapper."""
+    weights = [name for name in names if name.endswith((".weight", ".bias"))]
+    return {name.partition(".")[2].removeprefix("module.") for name in weights}
+
+
+def cells(report, loss):
+    fates = next(each for each in report.losses if each.name == loss).fates
+    return {(fate.state, name) for fate in fates for name in layers(fate.parameters)}
+
+
 def applied(report):
     """For each term, the parameters to which it was applied."""
     found = {}
