@@ -24,8 +24,11 @@ def elements(branches: list[Branch]) -> int:
 
 
 def trainable_and_frozen(model: Branch) -> tuple[int, int]:
-    frozen = elements([leaf for leaf in walk([model]) if leaf.parameter and _is_frozen_parameter(leaf)])
-    return elements([model]) - frozen, frozen
+    sizes = {False: 0, True: 0}  # by whether they are frozen
+    for leaf in walk([model]):
+        if leaf.parameter:
+            sizes[_is_frozen_parameter(leaf)] += math.prod(leaf.parameter.shape)
+    return sizes[False], sizes[True]
 
 
 def element_counts(tree: list[Branch]) -> list[str]:

@@ -108,8 +108,11 @@ def _with_frozen_bases(rows: list[Row], tree: list[Branch]) -> list[Row]:
     for model, own in by_model.items():
         if len(own) <= _SCATTERED:
             continue
-        frozen = [row for row in own if all(map(is_frozen, row.branches))]
-        others = [row for row in own if row not in frozen]
+        frozen: list[Row] = []
+        others: list[Row] = []
+        for row in own:
+            group = frozen if all(map(is_frozen, row.branches)) else others
+            group.append(row)
         parents = {parent_of[branch] for row in frozen for branch in row.branches}
         if others and min(len(frozen), len(parents)) >= _SCATTERED:
             replaced |= {row: [] for row in own}

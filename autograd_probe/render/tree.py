@@ -66,5 +66,5 @@ def walk(branches: list[Branch], opens: Callable[[Branch], bool] = lambda _: Tru
     while pending:
         branch = pending.pop()
         yield branch
-        if opens(branch):
+        if branch.children and opens(branch):
             pending += reversed(branch.children)

@@ -153,7 +153,9 @@ def test_a_finding_between_or_after_the_samples_gets_its_own_place(show):
     ids=["flat", "logarithmic", "nan", "zero", "huge"],
 )
 def test_the_scale_of_a_curve(show, values, heights):
-    assert curve_heights(show(with_history(three_heads(), losses={"net_loss": values}))) == heights
+    page = show(with_history(three_heads(), losses={"net_loss": values}))
+    assert curve_heights(page) == heights
+    assert ("A red line" in page.inner_text("#run")) == ("nan" in values)
 
 
 def test_a_deep_model_is_bundled_and_a_nan_in_a_bundle_shows(show):

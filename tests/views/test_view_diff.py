@@ -109,6 +109,7 @@ def seeded(source, seed):
         ("optimizer.zero_grad()", "pass", "findings new: warning[stale-gradient]"),
         ("    for", "    trunk[0].requires_grad_(False)\n    for", "trunk.0 (80 elements): trainable -> frozen"),
         ('"box": nn.Linear(16, 4)', '"box": nn.Linear(16, 5)', "heads.box.weight: [4, 16] -> [5, 16]"),
+        ("nn.Linear(16, 16)", "nn.Sequential(nn.Linear(16, 16))", "new: trunk.2.0 (272 elements) gone: trunk.2.weight"),
         ("*heads.parameters()", "*heads.box.parameters()", "optimizer no longer owns heads.mask"),
         ("optim.SGD", "optim.Adagrad", "optimizer: SGD -> Adagrad"),
         ("lr=0.01", "lr=0.0001", "update / weight shrank on trunk, heads"),

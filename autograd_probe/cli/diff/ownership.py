@@ -1,6 +1,7 @@
 """Tells how the parameters changed, and the optimizers that own them."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from autograd_probe.cli.diff.counterparts import owned_by
 from autograd_probe.cli.diff.parts import Parts
@@ -16,9 +17,11 @@ def parameter_changes(old: Report, new: Report) -> list[str]:
     before = {parameter.name: parameter for parameter in old.parameters}
     after = {parameter.name: parameter for parameter in new.parameters}
     sentences = []
+    # A layer that an adapter has wrapped has only new parameters, but is not new itself.
+    lasting = {module.name for module in old.modules} & {module.name for module in new.modules}
     for change, report, names in (("new", new, after.keys() - before), ("gone", old, before.keys() - after)):
         if names:
-            sentences.append(f"{change}: {_with_size(names, report)}")
+            sentences.append(f"{change}: {_with_size(names, report, lasting)}")
     by_change = defaultdict(set)
     reshaped = []
     for later in (parameter for parameter in new.parameters if parameter.name in before):
@@ -33,10 +36,10 @@ def parameter_changes(old: Report, new: Report) -> list[str]:
     return sentences
 
 
-def _with_size(names: set[str], report: Report) -> str:
+def _with_size(names: set[str], report: Report, opened: Container[str] = ()) -> str:
     parts = Parts(report)
     size = elements([leaf for leaf in walk(parts.tree) if leaf.parameter and leaf.name in names])
-    return f"{parts.named(names)} ({counted(size, 'element')})"
+    return f"{parts.named(names, opened)} ({counted(size, 'element')})"
 
 
 def _reshaping(pairs: list[tuple[Parameter, Parameter]], new: Report) -> str:

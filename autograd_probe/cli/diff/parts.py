@@ -1,6 +1,6 @@
 """Names a set of parameters in a few words, by the largest modules that it fills."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from autograd_probe.render.cells import routings
 from autograd_probe.render.endings import by_ending
@@ -19,14 +19,15 @@ class Parts:
         self._names = [branch.name for branch in self._children_first]
         self._patterns = Patterns(self._names)
 
-    def named(self, parameters: Iterable[str]) -> str:
+    def named(self, parameters: Iterable[str], opened: Container[str] = ()) -> str:
+        """The modules in `opened` are named by their parts, even if these fill them."""
         wanted = set(parameters)
         filled: dict[Branch, bool] = {}
         for branch in self._children_first:
             if branch.parameter:
                 filled[branch] = branch.name in wanted
             else:
-                filled[branch] = all(filled[child] for child in branch.children)
+                filled[branch] = branch.name not in opened and all(filled[child] for child in branch.children)
         largest = [branch.name for branch in walk(self.tree, lambda branch: not filled[branch]) if filled[branch]]
         patterns = covered([*largest, *sorted(wanted.difference(self._names))], self._patterns)
         if len(patterns) <= _MOST_NAMES:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from autograd_probe.render.columns import Column, losses_of, with_terms
 from autograd_probe.render.page.markup import Markup, breakable, tag
-from autograd_probe.render.palette import FAINT, loss_colours
+from autograd_probe.render.palette import loss_colours
 from autograd_probe.render.strings import runs
 from autograd_probe.render.table import Table
 from autograd_probe.report_data import Report
@@ -78,7 +78,7 @@ class Choices:
     def colour_of(self, name: str) -> str:
         """A term has the colour of its column."""
         if name not in self._columns_of:
-            return FAINT
+            return "var(--faint)"
         fill, _ = loss_colours(self._columns_of[name][0])
         return fill
 

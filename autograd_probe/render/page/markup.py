@@ -12,6 +12,7 @@ from autograd_probe.render.strings import clean
 _SEPARATOR = re.compile(r"(?<=[/\\(\[,])(?![)\]])|(?<=\.)(?!py\b)(?=[^\d.])|(?<=\D\.)(?=\d)")
 _LONG_RUN = re.compile(r"\S{20,}")  # a shorter one fits on any line
 _LONG_WORD = re.compile(r"\w{16,}")
+_NEXT_WORD = re.compile(r"(?<=_)|(?<=[a-z])(?=[A-Z])")
 _BREAK = "\0"  # no clean text holds it
 
 
@@ -52,9 +53,9 @@ def breakable(text: str) -> Markup:
 
 
 def narrow_name(name: str) -> Markup:
-    """Let a name wrap after any underscore too, for a place in which even a short one may not fit."""
-    text = _SEPARATOR.sub(_BREAK, clean(name)).replace("_", "_" + _BREAK)
-    return _with_break_tags(text)
+    """Let a name wrap between its words too, for a place in which even a short one may not fit."""
+    text = _SEPARATOR.sub(_BREAK, clean(name))
+    return _with_break_tags(_NEXT_WORD.sub(_BREAK, text))
 
 
 def _with_break_tags(text: str) -> Markup:

@@ -31,6 +31,8 @@ def curves(report: Report, choices: Choices, run: Run) -> list[Markup]:
     if charts[_SHOWN:]:
         summary = tag("summary", f"{len(charts) - _SHOWN} more")
         content.append(tag("details", summary, tag("div", *charts[_SHOWN:], class_="charts")))
+    if any(value is not None and not math.isfinite(value) for name in charted for value in series[name]):
+        content.append(tag("p", "A red line stands for a sample that is NaN or infinite.", class_="key"))
     if charted[_MOST:]:
         remark = f"{len(charted) - _MOST:,} more are left out; ask for one with loss=."
         content.append(tag("p", remark, class_="faint"))
