@@ -36,6 +36,15 @@ def language_trainer(model, **options):
     return trainer(model, lambda: model(tokens, labels=tokens, **options).loss)
 
 
+def wav2vec2():
+    """Its loss has two terms, which lie in a file of the library's with some 2,000 lines."""
+    layers = {"num_hidden_layers": 2, "conv_dim": (8, 8), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
+    config = transformers.Wav2Vec2Config(hidden_size=48, intermediate_size=32, layerdrop=0.0, **layers)
+    model, sound = transformers.Wav2Vec2ForPreTraining(config), torch.randn(2, 400)
+    masks = {"mask_time_indices": torch.rand(2, 39) > 0.5, "sampled_negative_indices": torch.randint(39, (2, 39, 4))}
+    return trainer(model, lambda: model(sound, **masks).loss)
+
+
 def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
 

@@ -48,6 +48,20 @@ def peak(probed, checkpointed):
         return (kilobytes("VmHWM") - before) / 1024
 
 
+def first_iteration(name):
+    """How much longer it takes than the later ones, in a process whose probe has not read any source yet."""
+    import real_models
+
+    step, times = getattr(real_models, name)(), []
+    step()
+    with probe(log=None):
+        for _ in range(6):
+            start = time.process_time()
+            step()
+            times.append(time.process_time() - start)
+    return times[0] - min(times[1:])
+
+
 def in_fresh_process(function, *args):
     with multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, [1]) as pool:
         return pool.apply(function, args)
@@ -96,6 +110,10 @@ def main():
         name = "checkpointed transformer" if checkpointed else "transformer"
         print(f"peak of a {name} step {plain:.1f} MB, probed {probed:.1f} MB: {probed / plain - 1:+.1%} (limit 2%)")
         missed |= probed > 1.02 * plain
+    for name in ("narrow_llama", "checkpointed_lora", "mixtral", "generate_then_train", "wav2vec2"):
+        extra = in_fresh_process(first_iteration, name)
+        print(f"the first iteration of {name} takes {extra:.2f} s more than later ones (limit 1)")
+        missed |= extra > 1
     missed |= growth("nodes", workloads.deep_graph, 10_000) > MOST_GROWTH
     missed |= growth("parameters", workloads.many_parameters, 1_000) > MOST_GROWTH
     missed |= growth("terms", workloads.many_terms, 100) > MOST_GROWTH

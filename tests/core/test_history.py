@@ -154,6 +154,7 @@ def test_a_model_that_has_converged_gets_no_note(run):
         ('(torch.div(scores, 0.1, rounding_mode="floor") - 1).square().mean()', "zero-gradient"),
         ("F.cross_entropy(scores.softmax(1)[labels > 0], labels[labels > 0])", "suspect-loss"),
         ("(scores.sum(1, keepdim=True) - labels).cosh().log().mean()", "suspect-loss"),
+        ("-(scores.log_softmax(1).gather(1, labels[:, None]) * torch.randn(5)).mean()", "suspect-loss"),
     ],
 )
 def test_less_usual_spellings_of_a_fault(run, loss, code):
@@ -166,6 +167,19 @@ def test_less_usual_spellings_of_a_fault(run, loss, code):
             optimizer.zero_grad(); loss.backward(); optimizer.step()
     """)
     assert (outcome.codes, source_at(outcome.finding, "origin")) == ([code], f"loss = {loss}")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    ["(rows @ rows.T / (rows.norm(dim=1, keepdim=True) * rows.norm(dim=1))).mean()", "(sums[:, None] * sums).mean()"],
+)
+def test_a_product_of_all_pairs_may_be_meant(run, loss):
+    outcome = run(f"""
+        rows = nn.Linear(4, 3)(torch.randn(5, 4))
+        sums = rows.sum(1)
+        {loss}.backward()
+    """)
+    assert (outcome.error, outcome.codes) == (None, [])
 
 
 def test_a_layer_may_die_before_the_step(run):

@@ -21,7 +21,7 @@ from autograd_probe.capture.internals.modes import remove_mode
 from autograd_probe.capture.internals.tensors import no_torch_function
 from autograd_probe.capture.state.arguments import tensors_in
 from autograd_probe.capture.state.own_frames import calling_frame, hide_own_frames
-from autograd_probe.capture.state.part import Part
+from autograd_probe.capture.state.part import Part, guarded
 from autograd_probe.capture.state.readout import Readout
 from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.state.sites import stack_at
@@ -160,6 +160,7 @@ class Calls(Part):
         except Exception as error:
             self.context.fault(error)
 
+    @guarded
     def fail(self, call: RunningOp | Repeat | None, kwargs: dict[str, Any], error: BaseException) -> None:
         if isinstance(call, Repeat):
             call = None
@@ -189,5 +190,5 @@ def _call_directly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
 
 for _around_the_call in (Mode.__torch_function__, _call_directly):
     hide_from_compiler(_around_the_call.__code__, callees_too=False)
-for _own_work in (Calls.begin, Calls.finish, Calls.fail, type(KINDS).__missing__):
+for _own_work in (Calls.begin, Calls.finish, type(KINDS).__missing__):
     hide_from_compiler(_own_work.__code__, callees_too=True)

@@ -7,13 +7,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from autograd_probe.capture.internals.features import find
-
 
 def before_loader_worker(callback: Callable[[], None]) -> None:
     """Call back as the worker's loop begins. A spawned worker looks that loop up by name, once torch is imported."""
-    loop = find("utils.data._utils.worker._worker_loop", "stay out of a DataLoader's workers")
-    if loop is None:
+    loop = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_loop", None)
+    if loop is None:  # that costs the workers time, and the report nothing
         return
 
     @functools.wraps(loop)

@@ -49,6 +49,8 @@ class ArithmeticNotes(Part):
             facts = _with_factor(facts, call, target)
             if self.cuts.has_escapes and len(call.inputs) == 1:
                 self._note_escaped_factor(op, call)
+            if kind.stem == "mul" and target.dim() <= 2:
+                facts = _with_all_pairs(facts, call)
             if op.is_scalar and call.stack.line.function == "<genexpr>":  # it is suspended by the time of the sum
                 if any(isinstance(source, Op) and needs_label(source, call.stack) for source in call.sources):
                     self._seek_labels(call)
@@ -56,9 +58,8 @@ class ArithmeticNotes(Part):
             detached = self._note_summands(call)
             if detached:
                 facts = facts._replace(detached_summands=detached)
-            if kind.stem in _SUBTRACTED and len(call.inputs) == 2:
-                pairs = all_pairs_in(target, call.inputs[1], RESHAPES)
-                facts = facts._replace(all_pairs=pairs) if pairs else facts
+            if kind.stem in _SUBTRACTED:
+                facts = _with_all_pairs(facts, call)
         if facts is op.arithmetic:
             return
         op.arithmetic = facts
@@ -155,6 +156,11 @@ def _has_name_for(adder: Stack, escape: Stack) -> bool:
     """What escaped inside a function is only an ingredient of the summand, unless the function returns it."""
     holders = holders_of(escape)
     return any(holder.kind is HolderKind.FUNCTION or holder.depth < len(adder.levels) for holder in holders)
+
+
+def _with_all_pairs(facts: Arithmetic, call: RunningOp) -> Arithmetic:
+    pairs = all_pairs_in(call.inputs[0], call.inputs[1], RESHAPES) if len(call.inputs) == 2 else None
+    return facts._replace(all_pairs=pairs) if pairs else facts
 
 
 def _with_slot(facts: Arithmetic, call: RunningOp, target: Tensor) -> Arithmetic:

@@ -101,8 +101,9 @@ def _suspicion_behind(loss: events.Operation, name: str, of_input: Maker | None)
     for maker in makers:
         if maker is None or len(makers) > 2 * _LONGEST_WAY:
             continue
-        pairs = _all_pairs_of_difference(maker)
-        if pairs is not None:
+        pairs = _all_pairs_of_arithmetic(maker)
+        # Further down, a product of all pairs has its uses, as the norms under a matrix of cosines have.
+        if pairs is not None and (maker.name != "Mul" or maker is of_input):
             origin = maker.described()
             return events.SuspectLoss(loss, origin, *pairs) if origin else None
         if maker.name in derivatives.SIZES:
@@ -121,10 +122,10 @@ def _squashing_behind(maker: Maker | None) -> events.Operation | None:
     return None
 
 
-def _all_pairs_of_difference(maker: Maker) -> AllPairs | None:
+def _all_pairs_of_arithmetic(maker: Maker) -> AllPairs | None:
     if maker.step is None:
         op: Op | None = maker.node.metadata.get(OP)
         return op.arithmetic.all_pairs if op else None
-    if maker.name == "Sub":
+    if maker.name in ("Sub", "Mul"):
         return _all_pairs_inside(maker, derivatives.RESHAPES)
     return None
