@@ -3,6 +3,7 @@
 Run `python benchmarks/page.py`. The time includes Graphviz's process, and the imports in the first case.
 """
 
+import gc
 import os
 import random
 import sys
@@ -75,6 +76,7 @@ def main() -> int:
     }
     within_limits = True
     for name, report in cases.items():
+        gc.collect()  # or one case would pay for collecting what building all the models left
         start = cpu_seconds()
         size = len(render(report, ".html"))
         seconds = cpu_seconds() - start

@@ -284,6 +284,12 @@ def test_on_a_phone_names_in_charts_break_at_underscores_and_cells_stay_low(run,
     assert row(page, "trunk").locator(".cut span").evaluate(WRAPPED) == ["cut, line 10"]
 
 
+def test_the_graph_has_no_backdrop_and_its_legend_keeps_its_shade(run, show):
+    shapes = show(run(NESTED).report).locator("#graph .graph > polygon")
+    backdrop, *legend = shapes.evaluate_all("all => all.map((shape) => getComputedStyle(shape).fill)")
+    assert backdrop == "none" and "rgb(232, 236, 240)" in legend
+
+
 def test_the_table_counts_the_elements_of_a_partly_frozen_model(run, show):
     program = """
         model = nn.Sequential(nn.Linear(100, 100).requires_grad_(False), nn.Linear(100, 10))
