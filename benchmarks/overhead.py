@@ -67,6 +67,13 @@ def after_first_three(step, steps):
         return timed_steps(step, steps)
 
 
+def after_first(step, steps):
+    """A compiled graph is read in the first iteration in which it runs."""
+    with probe(log=LOG):
+        step()
+        return timed_steps(step, steps)
+
+
 def with_cost_of_samples(step, steps):
     """The plain time, plus all that the probe saves if no iteration is sampled."""
     with mock.patch.object(Turns, "take", lambda *_: False), mock.patch.object(Turns, "would_take", lambda *_: False):
@@ -107,6 +114,8 @@ ROWS = {
     "transformer": (workloads.transformer, 4, PLAIN, after_first_three, 1.05, ANOMALY),
     "ResNet-18": (workloads.resnet18, 4, PLAIN, after_first_three, 1.05, ANOMALY),
     "unrolled GRU": (workloads.unrolled_gru, 4, PLAIN, after_first_three, 2.0, ANOMALY),
+    "compiled": (workloads.compiled, 20, PLAIN, after_first, 1.10, {}),
+    "compiled by layer": (lambda: workloads.compiled(by_layer=True), 20, PLAIN, after_first, 1.10, {}),
     "a new probe for each step": (workloads.tiny_operations, 40, PLAIN, new_probe_each_step, 2.5, {}),
     "after steps=N": (workloads.tiny_operations, 40, PLAIN, after_steps_ran_out, 1.03, {}),
     "deep=True, transformer": (workloads.transformer, 4, PLAIN, DEEP, 1.5, {}),

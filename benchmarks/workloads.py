@@ -38,6 +38,34 @@ def transformer(checkpointed=False, terms=1, batch=8):
     return trainer(model, compute_loss)
 
 
+class Tagger(nn.Module):
+    """A small transformer that sums its own two losses."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(1000, 128)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4))
+        self.words, self.topics = nn.Linear(128, 1000), nn.Linear(128, 10)
+
+    def forward(self, tokens, topics):
+        hidden = self.embedding(tokens)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        word_loss = F.cross_entropy(self.words(hidden).flatten(0, 1), tokens.flatten())
+        topic_loss = F.cross_entropy(self.topics(hidden.mean(1)), topics)
+        return word_loss + 0.1 * topic_loss
+
+
+def compiled(by_layer=False):
+    model = Tagger()
+    tokens, topics = torch.randint(1000, (8, 32)), torch.randint(10, (8,))
+    if by_layer:
+        model.layers = nn.ModuleList(map(torch.compile, model.layers))
+    else:
+        model = torch.compile(model)
+    return trainer(model, lambda: model(tokens, topics))
+
+
 class Residual(nn.Module):
     def __init__(self, before, after, stride):
         super().__init__()

@@ -18,6 +18,7 @@ from autograd_probe.capture.state.readout import Finite, is_finite
 
 _UNKNOWN = -1  # stands among the numbers of suspects for a user's hook, or whatever spoiled a gradient further up
 _ENOUGH_CANDIDATES = 8  # a node that has this many collects no more, which keeps the walk linear
+_WITH_WEIGHTS = derivatives.LAYERS | {derivatives.COMPILED_REGION}  # those gradients are checked in `.grad` anyway
 
 Suspect = tuple[events.Operation | None, str]  # a forward operation, with the name of its backward function
 
@@ -63,10 +64,11 @@ def plan_checks(graph: Graph, executed: list[int]) -> NodeChecks:
             if all(uses[leaf] == 1 for leaf in parameters):
                 checks.exclusive.add(number)
             continue
+        skips_leaves = name in _WITH_WEIGHTS
         positions = []
         for position, (node, _) in enumerate(graph.nodes[number].next_functions):
             child = graph.index.get(node)
-            if child is None or (is_layer and child in leaf_behind):
+            if child is None or (skips_leaves and child in leaf_behind):
                 continue
             # Of the suspects that one operation made, only the last on each way needs a hook.
             if graph.ops[child] is not graph.ops[number] or exits[child]:
@@ -196,7 +198,7 @@ class _Replay:
         if not came_finite:
             return origin, {_UNKNOWN}
         _, name = self._checks.suspects[number]
-        if name in derivatives.LAYERS:  # the hook did not check the gradient of its weight
+        if name in _WITH_WEIGHTS:  # the hook did not check the gradient of its weight
             return origin, {number}
         return origin, set()
 

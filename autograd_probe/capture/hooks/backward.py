@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from types import FrameType
 from typing import Any
+
+from torch.overrides import TorchFunctionMode
 
 from autograd_probe import events
 from autograd_probe.capture.checks.registry import Checks
 from autograd_probe.capture.hooks.iterations import IterationEnds
 from autograd_probe.capture.internals.compiled_functions import is_compiled_autograd_on
-from autograd_probe.capture.internals.compilers import compile_context, transform_level
+from autograd_probe.capture.internals.compilers import compile_context, hide_from_compiler, transform_level
 from autograd_probe.capture.internals.modes import insert_mode, remove_mode
 from autograd_probe.capture.internals.nodes import engine_arguments, next_sequence_number
 from autograd_probe.capture.plans.reader import GraphReader
@@ -62,6 +65,8 @@ class Engine(Part):
             self.arrivals.before_backward(backward)
         self.context.emit(backward.event)
         self.checks.before_backward(backward)
+        if backward.plan.has_compiled and not self.context.has_hooks_regions:  # their hooks may run the user's code
+            self._spare_compiled_nodes(backward)
         if is_compiled_autograd_on():  # it would trace the checks' hooks into its graph
             _remove_node_hooks(backward)
         _mark_operations(backward)
@@ -73,6 +78,14 @@ class Engine(Part):
         # The mode is off while it handles `backward()`. Back on, it sees what hooks and recomputations do.
         backward.has_inserted_mode = not self.context.sees_operations()
         insert_mode(self.context.mode)
+
+    def _spare_compiled_nodes(self, backward: RunningBackward) -> None:
+        """The mode has nothing to see in a compiled backward. The engine puts it back on for the next node."""
+        graph = backward.graph
+        hook = functools.partial(_take_mode_off, self.context.mode)
+        for node, op in zip(graph.nodes, graph.ops, strict=True):
+            if op is not None and op.is_compiled:
+                backward.node_hooks.append(node.register_prehook(hook))
 
     @guarded
     def close(self, backward: RunningBackward, results: Any, error: BaseException | None) -> None:
@@ -108,6 +121,13 @@ class Engine(Part):
             backward.results = results
             self.records.note_grad_results(backward)
         self.checks.after_backward(backward)
+
+
+def _take_mode_off(mode: TorchFunctionMode, _: object) -> None:
+    remove_mode(mode)
+
+
+hide_from_compiler(_take_mode_off.__code__, callees_too=True)
 
 
 def _remove_node_hooks(backward: RunningBackward) -> None:

@@ -22,7 +22,7 @@ from autograd_probe.capture.internals.compilers import (
 )
 from autograd_probe.capture.internals.functions import Kind
 from autograd_probe.capture.internals.modes import insert_mode, remove_mode
-from autograd_probe.capture.internals.modules import arguments_of_layer
+from autograd_probe.capture.internals.modules import arguments_of_layer, is_compiled_module
 from autograd_probe.capture.internals.tensors import no_torch_function
 from autograd_probe.capture.naming.names import KnownModule, Names
 from autograd_probe.capture.naming.trees import parameters_of
@@ -32,7 +32,7 @@ from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import next_serial
 from autograd_probe.capture.state.running import RunningOp
 from autograd_probe.capture.state.sites import stack_at
-from autograd_probe.capture.tracking.compiled_modules import outputs_left
+from autograd_probe.capture.tracking.compiled_modules import add_parameters, outputs_left
 from autograd_probe.capture.tracking.ddp import DdpReducers
 from autograd_probe.capture.tracking.inputs import Inputs
 from autograd_probe.capture.tracking.op_records import OpRecords
@@ -121,7 +121,8 @@ class Modules(Part):
 
         That also keeps code valid that was compiled before the block.
         """
-        tensors = tuple(tensor for _, tensor in (*tensors_within(arguments), *parameters_of(module)))
+        parameters = [] if is_compiled_module(module) else parameters_of(module)  # see `add_parameters`
+        tensors = tuple(tensor for _, tensor in (*tensors_within(arguments), *parameters))
         is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if is_training and not known.is_opaque:
             return None, None
@@ -163,9 +164,12 @@ class Modules(Part):
             self.operations.fail(call, error)
             return
         with no_torch_function():
-            if self.thread.compiled_node >= call.first_node:
-                outputs = [tensor for _, tensor in tensors_within(result)]
-                self.operations.record(call, outputs_left(self.context, call, outputs))
+            module = self.thread.module
+            if module is not None and is_compiled_module(module):
+                outputs = outputs_left(self.context, call, [tensor for _, tensor in tensors_within(result)])
+                if outputs:
+                    add_parameters(self.context, call, module)
+                self.operations.record(call, outputs)
             elif type(result) is Tensor:
                 self.operations.record_one(call, result)
             else:

@@ -84,9 +84,12 @@ def arguments_of_layer(layer: nn.Module, x: object) -> tuple[object, ...] | None
 
 def is_opaque(module: nn.Module) -> bool:
     """Whether the module is compiled or scripted, so that its operations run where no mode sees them."""
+    return is_compiled_module(module) or isinstance(module, torch.jit.ScriptModule)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
     state = vars(module)
-    is_compiled = "_orig_mod" in state.get("_modules", ()) or bool(state.get("_compiled_call_impl"))
-    return is_compiled or isinstance(module, torch.jit.ScriptModule)
+    return "_orig_mod" in state.get("_modules", ()) or bool(state.get("_compiled_call_impl"))
 
 
 def has_fast_path(module: nn.Module) -> bool:
