@@ -39,13 +39,14 @@ def transformer(checkpointed=False, terms=1, batch=8):
 
 
 class Tagger(nn.Module):
-    """A small transformer that sums its own two losses."""
+    """A transformer that sums its own two losses."""
 
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.embedding = nn.Embedding(1000, 128)
-        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4))
-        self.words, self.topics = nn.Linear(128, 1000), nn.Linear(128, 10)
+        self.embedding = nn.Embedding(1000, width)
+        layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(4)]
+        self.layers = nn.ModuleList(layers)
+        self.words, self.topics = nn.Linear(width, 1000), nn.Linear(width, 10)
 
     def forward(self, tokens, topics):
         hidden = self.embedding(tokens)
@@ -56,9 +57,10 @@ class Tagger(nn.Module):
         return word_loss + 0.1 * topic_loss
 
 
-def compiled(by_layer=False):
-    model = Tagger()
-    tokens, topics = torch.randint(1000, (8, 32)), torch.randint(10, (8,))
+def compiled(by_layer=False, width=256, length=64):
+    """By default it has the size of `transformer`."""
+    model = Tagger(width)
+    tokens, topics = torch.randint(1000, (8, length)), torch.randint(10, (8,))
     if by_layer:
         model.layers = nn.ModuleList(map(torch.compile, model.layers))
     else:
