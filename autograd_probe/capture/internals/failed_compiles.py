@@ -15,8 +15,10 @@ from autograd_probe.capture.internals import nodes
 from autograd_probe.capture.internals.code import is_class
 from autograd_probe.capture.internals.compiled_functions import Unreadable, reading
 from autograd_probe.capture.internals.errors import Modification, modification_in
+from autograd_probe.capture.internals.fake_tensors import memory_of
 from autograd_probe.capture.internals.nodes import Node
-from autograd_probe.capture.internals.traced_graphs import Trace, memory_of, read_trace
+from autograd_probe.capture.internals.traced_graphs import read_trace
+from autograd_probe.capture.internals.traces import Trace
 from autograd_probe.interrupts import let_interrupt_pass
 
 
@@ -37,7 +39,8 @@ def is_from_backend(error: BaseException) -> bool:
 def spoiled_trace(error: BaseException) -> SpoiledTrace | None:
     """Return None unless the backend met a saved tensor that had been changed."""
     inner = getattr(error, "inner_exception", None)
-    if not isinstance(inner, RuntimeError) or modification_in(str(inner)) is None:
+    reported = modification_in(str(inner))
+    if not isinstance(inner, RuntimeError) or reported is None:
         return None
     graph = _graph_given_to_backend(inner)
     trace = read_trace(graph, len(graph.graph.find_nodes(op="placeholder")))
@@ -48,6 +51,18 @@ def spoiled_trace(error: BaseException) -> SpoiledTrace | None:
             write = writes[modification.expected_version - modification.version]  # counted from the last
             saver = _saver(trace, node, slot, memory, write)
             return SpoiledTrace(trace, saver, write, slot, modification)
+    return _spoiled_by_assignment(trace, reported)
+
+
+def _spoiled_by_assignment(trace: Trace, reported: Modification) -> SpoiledTrace | None:
+    """An older Dynamo doesn't run `x[i] = y` on its fake tensors, so their graph is intact and shows what was saved."""
+    writes = [at for at, step in enumerate(trace.values) if step.is_write]
+    for saver, step in reversed(list(enumerate(trace.values))):
+        shapes = [step.shape, *(trace.values[operand].shape for operand in step.operands)]
+        write = next((at for at in writes if at > saver and trace.memory[at] in step.saves), None)
+        if write is not None and reported.shape in shapes:
+            slot = "result" if trace.memory[saver] == trace.memory[write] else ""
+            return SpoiledTrace(trace, saver, write, slot, reported)
     return None
 
 

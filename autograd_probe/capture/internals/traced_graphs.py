@@ -1,8 +1,4 @@
-"""Turns the FX graph that Dynamo traced into a flat list of steps. It only reads the graph, and runs none of it.
-
-A value is given by its number: the graph's arguments come first, and then each step makes one. So an operation with
-several results is several steps, and a write in place makes a new value of its target.
-"""
+"""Turns the FX graph that Dynamo traced into a `Trace`. It only reads the graph, and runs none of it."""
 
 from __future__ import annotations
 
@@ -13,7 +9,7 @@ import operator
 import re
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -22,17 +18,20 @@ from torch import Tensor, fx
 
 from autograd_probe.capture.internals.compiled_functions import Unreadable, reading, running_graph, written_name
 from autograd_probe.capture.internals.derivatives import WRITE_TO_VIEW, derivative_name
+from autograd_probe.capture.internals.fake_tensors import (
+    is_floating,
+    is_view_of,
+    memory_of,
+    memory_saved_by,
+    nodes_between,
+    requires_grad,
+)
 from autograd_probe.capture.internals.functions import KINDS, Kind, Role, torch_kind
 from autograd_probe.capture.internals.nodes import (
-    ACCUMULATE_GRAD,
     Node,
-    is_hooked,
-    raw_saved,
-    saved_slots,
     sequence_number,
-    unpack,
 )
-from autograd_probe.interrupts import let_interrupt_pass
+from autograd_probe.capture.internals.traces import Step, Trace
 from autograd_probe.source.traced_calls import TracedFrame
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n(?:    ( *)[~^]+\n)?)?', re.MULTILINE)
@@ -47,57 +46,6 @@ _functions_traced: weakref.WeakKeyDictionary[fx.GraphModule, set[tuple[str, str]
 
 
 @dataclass(eq=False)
-class Step:
-    """One result of one operation."""
-
-    kind: Kind
-    operands: tuple[int, ...]  # the values among its arguments, in their order
-    has_history: bool
-    frames: tuple[TracedFrame, ...] = ()  # the outermost first; Dynamo leaves out those of torch.nn
-    modules: tuple[tuple[str, type], ...] = ()  # the path and class of each that is running, the outermost first
-    numbers: tuple[float, ...] = ()  # its constant arguments
-    is_discrete: bool = False  # its type can't have a history
-    is_scalar: bool = False
-    shape: tuple[int | None, ...] = ()  # as it was traced; None for a size that depends on values
-    is_view: bool = False  # it only gives its operand's memory another form
-    is_view_of_vector: bool = False
-    is_write: bool = False
-    writes_through_view: bool = False
-    slot: int | None = None  # the element of a vector that it wrote to
-    assigns_to_itself: bool = False  # as the assignment does that ends `v[0] *= 2`
-    derivative: str = ""  # the name of its result's node, unless a later write has replaced that
-    sequence_number: int | None = None  # of that node
-    is_without_grad: bool = False  # grad mode was off
-    is_opaque: bool = False  # it has a backward of its own, which may pass nothing to an operand
-    node_name: str = ""  # for a slice or a join, what its node would be called
-    node_attributes: dict[str, Any] = field(default_factory=dict)  # and what that would say of the positions
-    saves: frozenset[int] = frozenset()  # the memory that its backward needs, as in `Trace.memory`
-
-
-@dataclass(eq=False)
-class Trace:
-    """What a compiled graph computes."""
-
-    arguments: list[Step]  # these only describe the tensors
-    steps: list[Step] = field(default_factory=list)
-    memory: list[int | None] = field(default_factory=list)  # for each value; equal for those that share a storage
-    outputs: list[int | None] = field(default_factory=list)  # None for what is no tensor
-    bases: list[int | None] = field(default_factory=list)  # for each output, the value of which it is a view, or itself
-    final: list[int | None] = field(default_factory=list)  # for each argument, its value at the end
-
-    @functools.cached_property
-    def values(self) -> list[Step]:
-        return self.arguments + self.steps
-
-    @functools.cached_property
-    def written(self) -> dict[int, int]:
-        """For each argument whose memory the graph writes to, the value of the first such write."""
-        first_writes = {self.memory[at]: at for at, step in reversed(list(enumerate(self.values))) if step.is_write}
-        memories = enumerate(self.memory[: len(self.arguments)])
-        return {position: first_writes[memory] for position, memory in memories if memory and memory in first_writes}
-
-
-@dataclass(eq=False)
 class _Variable:
     """A tensor of the graph, whose value changes with each write to it."""
 
@@ -105,6 +53,11 @@ class _Variable:
     value: int
     base: _Variable | None = None
     base_value: int = 0  # that of the base when `value` was made
+    has_unseen_history: bool = False  # an older Dynamo doesn't run `x[i] = y` on its fake tensors
+
+    @property
+    def has_history(self) -> bool:
+        return requires_grad(self.example) or (self.base or self).has_unseen_history
 
 
 @reading()
@@ -153,8 +106,7 @@ class _Reader:
         """A view has a new value once its base has been written to."""
         base = variable.base
         if base is not None and base.value != variable.base_value:
-            has_history = variable.example.requires_grad
-            step = _described(_VIEW, (base.value,), variable.example, has_history)
+            step = _described(_VIEW, (base.value,), variable.example, variable.has_history)
             step.is_view = True
             variable.value, variable.base_value = self._add(step, variable.example), base.value
         return variable.value
@@ -198,10 +150,11 @@ class _Reader:
         for operand in call.operands:
             if operand.example is example:  # as from `float()` on what is a float already
                 return operand
-        has_history = self._is_grad_enabled and getattr(example, "requires_grad", False)
-        step = self._step(call, example, has_history)
-        step.is_view = bool(call.operands) and _is_view(example, call.operands[0].example)
-        variable = _Variable(example, self._add(step, example))
+        inherits_unseen = any(each.has_history and not requires_grad(each.example) for each in call.operands)
+        has_history = requires_grad(example) or (inherits_unseen and is_floating(example))
+        step = self._step(call, example, self._is_grad_enabled and has_history)
+        step.is_view = bool(call.operands) and is_view_of(example, call.operands[0].example)
+        variable = _Variable(example, self._add(step, example), has_unseen_history=inherits_unseen and step.has_history)
         if step.is_view:
             variable.base = call.operands[0].base or call.operands[0]
             variable.base_value = variable.base.value
@@ -212,8 +165,10 @@ class _Reader:
             return [self._write(call, each) for each in target]
         if not isinstance(target, _Variable) or not isinstance(target.example, Tensor):  # as in `count += x.sum()`
             return self._results(call, call.node.meta.get("example_value"))
-        keeps_history = not self._is_grad_enabled and target.example.requires_grad
-        has_history = target.example.requires_grad and not keeps_history and call.kind.stem != "detach"
+        if self._is_grad_enabled and is_floating(target.example) and any(each.has_history for each in call.operands):
+            (target.base or target).has_unseen_history = not target.example.requires_grad
+        keeps_history = not self._is_grad_enabled and target.has_history
+        has_history = target.has_history and not keeps_history and call.kind.stem != "detach"
         base, slot = target.base, _slot_written(call, target)
         if base is not None and slot is not None:  # autograd too makes one node of this, on top of the vector's
             call = dataclasses.replace(call, operands=[base, *call.operands[1:]])
@@ -244,8 +199,8 @@ class _Reader:
         step.is_without_grad = not self._is_grad_enabled
         step.is_opaque = call.is_higher_order or not kind.torch_name
         if has_history:
-            own_nodes, _ = _nodes_between(example, call.operands)
-            step.saves = frozenset(memory for own in own_nodes for memory in _saved_by(own))
+            own_nodes, _ = nodes_between(example, [each.example for each in call.operands])
+            step.saves = frozenset(memory for own in own_nodes for memory in memory_saved_by(own))
             _note_positions(step, own_nodes)
             if not example._version and not example.is_leaf:
                 step.derivative = derivative_name(example.grad_fn)
@@ -263,10 +218,10 @@ class _Call:
 
     def for_result(self, example: object) -> _Call:
         """Of several results, each may depend on only some operands, as those of `broadcast_tensors` do."""
-        _, reached = _nodes_between(example, self.operands)
+        _, reached = nodes_between(example, [each.example for each in self.operands])
         if not reached:
             return self
-        operands = [each for each in self.operands if each in reached or not _requires_grad(each.example)]
+        operands = [each for each in self.operands if id(each.example) in reached or not requires_grad(each.example)]
         return _Call(self.node, self.kind, self.args, operands, self.is_higher_order)
 
 
@@ -319,7 +274,7 @@ def _named_kind(name: str) -> Kind:
 def _described(kind: Kind, operands: tuple[int, ...], example: object, has_history: bool) -> Step:
     step = Step(kind, operands, has_history)
     if isinstance(example, Tensor):
-        step.is_discrete = not (example.is_floating_point() or example.is_complex())
+        step.is_discrete = not is_floating(example)
         step.is_view_of_vector = example._base is not None and example._base.dim() == 1
         # Comparing a symbolic size would add a guard to the graph.
         step.shape = tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in example.shape)
@@ -356,67 +311,6 @@ def _frames_in(stack_trace: str) -> tuple[TracedFrame, ...]:
         column = None if before_underline is None else len(before_underline)
         frames.append(TracedFrame(file, int(number), written_name(function), column))
     return tuple(frames)
-
-
-# Dynamo's fake tensors have a real autograd graph, which tells what the FX graph doesn't.
-
-
-def _requires_grad(example: object) -> bool:
-    return isinstance(example, Tensor) and example.requires_grad
-
-
-def _is_view(example: object, operand: object) -> bool:
-    if not isinstance(example, Tensor) or not isinstance(operand, Tensor) or example._base is None:
-        return False
-    return example._base is operand or example._base is operand._base
-
-
-def memory_of(example: object) -> int | None:
-    if not isinstance(example, Tensor) or example.layout is not torch.strided:
-        return None
-    memory: int = example.untyped_storage()._cdata
-    return memory
-
-
-def _nodes_between(example: object, operands: list[_Variable]) -> tuple[list[Node], list[_Variable]]:
-    """Return the nodes that one call made, and the operands that they lead to.
-
-    Both are empty where a write has since given one of these tensors another node.
-    """
-    sources = [each for each in operands if _requires_grad(each.example)]
-    if not isinstance(example, Tensor) or not example.requires_grad:
-        return [], []
-    if example._version or any(each.example._version and not each.example.is_leaf for each in sources):
-        return [], []
-    ends: dict[object, list[_Variable]] = {}
-    for each in sources:
-        tensor = each.example
-        ends.setdefault(id(tensor) if tensor.is_leaf else (tensor.grad_fn, tensor.output_nr), []).append(each)
-    nodes: list[Node] = []
-    reached: list[_Variable] = []
-    edges: list[tuple[Node, int]] = [(example.grad_fn, example.output_nr)]
-    for node, result in edges:
-        end = id(node.variable) if type(node) is ACCUMULATE_GRAD else (node, result)
-        if end in ends:
-            reached += ends[end]
-        elif node is None or type(node) is ACCUMULATE_GRAD:
-            return [], []
-        elif node not in nodes:
-            nodes.append(node)
-            edges += [edge for edge in node.next_functions if edge[0] is not None]
-    return nodes, reached
-
-
-def _saved_by(node: Node) -> Iterator[int]:
-    for slot in saved_slots(node):
-        if any(map(is_hooked, raw_saved(node, slot))):
-            continue
-        try:
-            tensors = unpack(node, slot)
-        except RuntimeError as error:  # the graph has written to it since
-            let_interrupt_pass(error)
-            continue
-        yield from filter(None, map(memory_of, tensors))
 
 
 def _note_positions(step: Step, nodes: list[Node]) -> None:

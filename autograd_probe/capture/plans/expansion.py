@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from autograd_probe import events
 from autograd_probe.capture.internals.compiled_functions import is_compiled
 from autograd_probe.capture.internals.nodes import Node, function_of, sequence_number
-from autograd_probe.capture.internals.traced_graphs import Step
+from autograd_probe.capture.internals.traces import Step
 from autograd_probe.capture.state.compiled_graphs import CALL, CompiledCall, Inside, outline_of
 from autograd_probe.capture.state.graph import Edge, Graph, edge_behind_passing, node_of
 from autograd_probe.capture.state.op import OP, Op

@@ -16,7 +16,8 @@ from autograd_probe.capture.internals import compiled_functions
 from autograd_probe.capture.internals.compiled_functions import Unreadable
 from autograd_probe.capture.internals.derivatives import COMPILED_REGION
 from autograd_probe.capture.internals.functions import UNSEEN, Kind
-from autograd_probe.capture.internals.traced_graphs import Step, Trace, read_trace
+from autograd_probe.capture.internals.traced_graphs import read_trace
+from autograd_probe.capture.internals.traces import Step, Trace
 from autograd_probe.capture.state.masks import indices, union
 from autograd_probe.capture.state.provenance import Provenance
 from autograd_probe.capture.state.traced_stacks import lines_of, stack_below

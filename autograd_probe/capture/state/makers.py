@@ -9,7 +9,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.internals.derivatives import derivative_name
 from autograd_probe.capture.internals.nodes import Node, safe_grad_fn_of
-from autograd_probe.capture.internals.traced_graphs import Step
+from autograd_probe.capture.internals.traces import Step
 from autograd_probe.capture.state.compiled_graphs import CALL, CompiledCall
 from autograd_probe.capture.state.op import OP, Op
 

@@ -13,7 +13,7 @@ from typing import cast
 import torch
 
 from autograd_probe.capture.internals.code import is_torchs, original_of
-from autograd_probe.capture.internals.traced_graphs import Step
+from autograd_probe.capture.internals.traces import Step
 from autograd_probe.capture.state.sites import MOST_STACKS, known_code
 from autograd_probe.source.lines import Code, Line, Origin, Stack, TorchPart
 from autograd_probe.source.syntax import decorator_line

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from autograd_probe.capture.internals import functions
 from autograd_probe.capture.internals.functions import Role
-from autograd_probe.capture.internals.traced_graphs import Step
+from autograd_probe.capture.internals.traces import Step
 from autograd_probe.capture.state.compiled_graphs import CallInputs, Inside
 from autograd_probe.capture.state.op import NO_ARITHMETIC, Arithmetic, Op
 from autograd_probe.capture.state.provenance import (
