@@ -385,3 +385,19 @@ def test_a_number_from_a_tensor_is_a_cut_as_a_factor(run, loss, state):
     outcome = run(training(f"{SIDE}gain, rate = side.item(), 0.5\nloss = {loss}\nside.backward()"))
     assert (outcome.error, outcome.codes) == (None, [])
     assert cell(outcome.report, "loss", "other.weight") == state
+
+
+@pytest.mark.parametrize(("source", "state"), [("kept", "cut"), ("kept * 2", "cut"), ("torch.ones(3)", None)])
+def test_a_copy_keeps_its_targets_cut_only_if_the_target_is_also_its_source(run, source, state):
+    outcome = run(f"""
+        model = nn.Linear(3, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        output = model(torch.ones(3))
+        kept = output.detach().clone()
+        kept.copy_({source})
+        penalty = kept.square().sum()
+        (output.sum() + penalty).backward()
+        optimizer.step()
+    """)
+    states = [fate.state for loss in outcome.report.losses if loss.name == "penalty" for fate in loss.fates]
+    assert states == ([state] if state else [])

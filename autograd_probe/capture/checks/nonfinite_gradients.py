@@ -49,6 +49,7 @@ class NonfiniteGradients(Check):
         self._is_sharded = False  # a NaN of that backward may have gone to another rank's shard alone
         self._made_one = False  # in this iteration, a backward left a spoiled gradient...
         self._was_given_one = False  # ...and had begun with one
+        self._stepped_early: dict[events.Parameter, Finite] = {}  # in a hook, which may clear the gradient too
         self._postponed: list[Callable[[], None]] = []
         self.gradients.followers.append(self._follow)
 
@@ -106,6 +107,7 @@ class NonfiniteGradients(Check):
             self._weigh(backward, evidence)
         if backward.outer is None:
             postponed, self._postponed = self._postponed, []
+            self._stepped_early = {}
             for callback in postponed:
                 self.readout.later(callback)
 
@@ -132,7 +134,13 @@ class NonfiniteGradients(Check):
         answers = self.readout.finite_each(grads)
         if accumulates and (answers is not None or has_none(grads)):  # a hook may have moved gradients elsewhere
             self._are_checked = False
+        if self._stepped_early:
+            for number, leaf in zip(graph.accumulators, backward.leaves, strict=True):
+                if leaf.record in self._stepped_early:
+                    evidence.leaves[number] = leaf.record, self._stepped_early[leaf.record]
         if answers is None:
+            if evidence.leaves:
+                self._conclude(backward, evidence, list(self._stepped_early.values()), reading)
             return
         variables = zip(graph.accumulators, backward.leaves, grads, answers, backward.plan.groups, strict=True)
         for number, leaf, grad, answer, shares in variables:
@@ -142,13 +150,16 @@ class NonfiniteGradients(Check):
             entries = zip(backward.leaves, grads, answers, strict=True)
             asked = [(leaf.record, grad, answer) for leaf, grad, answer in entries if not isinstance(answer, bool)]
             self._asked = {record: (stamp_of(grad), answer) for record, grad, answer in asked if record}
-        self._conclude(backward, evidence, answers, reading)
+        self._conclude(backward, evidence, [*answers, *self._stepped_early.values()], reading)
 
     def _conclude(
         self, backward: RunningBackward, evidence: Evidence, answers: list[Finite], reading: events.Reading
     ) -> None:
         graph = backward.graph
-        evidence.seeds = self.readout.finite(backward.arguments.grad_outputs)
+        seeds = backward.arguments.grad_outputs
+        if self._stepped_early:  # a device has no batch left that a loss's own seed of 1 could join
+            seeds = tuple(seed for seed in seeds if seed is not None and seed.numel() > 1)
+        evidence.seeds = self.readout.finite(seeds)
         if backward.event.watched:
             evidence.tampered = {number for number, op in enumerate(graph.ops) if op and op.observers}
             evidence.tampered.update(itertools.compress(graph.accumulators, map(has_gradient_hooks, graph.variables)))
@@ -179,7 +190,10 @@ class NonfiniteGradients(Check):
         step = update.event
         is_in_doubt = self.gradients.was_touched or not self._are_checked
         if not self.values.is_spoiled and (is_in_doubt or not self.gradients.holding.issuperset(step.parameters)):
-            self._when_evidence_is_in(self._judge, step, step.parameters, self._ask_at_step(update))
+            answers = self._ask_at_step(update)
+            if answers is not None and self.context.backwards:
+                self._stepped_early.update(zip(step.parameters, answers, strict=True))
+            self._when_evidence_is_in(self._judge, step, step.parameters, answers)
 
     def _ask_at_step(self, update: Update) -> list[Finite] | None:
         """Spare a device a second pass over gradients that are still as the latest backward left them."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from autograd_probe import events
 from autograd_probe.capture.internals.compilers import hide_from_compiler
 from autograd_probe.capture.internals.distributed import has_other_ranks
-from autograd_probe.capture.internals.tensors import has_gradient_hooks, no_torch_function
+from autograd_probe.capture.internals.tensors import no_torch_function
 from autograd_probe.capture.naming.names import Names
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.plan import Plan
@@ -49,7 +49,7 @@ class OwnGradients(Part):
         if not backward.arguments.accumulate_grad:
             return None
         is_averaged = bool(self.names.ddp_models) and has_other_ranks()
-        may_be_moved = backward.event.watched and (has_other_ranks() or _has_hooks_on_weights(backward))
+        may_be_moved = backward.event.watched and (has_other_ranks() or _has_unowned_weights(backward))
         if not (is_averaged or may_be_moved or self.is_sharded(backward)):
             return None
         graph = backward.graph
@@ -79,9 +79,10 @@ class OwnGradients(Part):
             self.context.fault(error)
 
 
-def _has_hooks_on_weights(backward: RunningBackward) -> bool:
-    """Such a hook may apply the gradient and clear it, or carry it off to a bucket."""
-    return any(map(has_gradient_hooks, backward.graph.variables))
+def _has_unowned_weights(backward: RunningBackward) -> bool:
+    """A hook may apply such a gradient by hand and clear it, or carry it off to the bucket of a master copy."""
+    records = (leaf.record for leaf in backward.leaves)
+    return any(record and not record.owners and not record.is_input for record in records)
 
 
 hide_from_compiler(OwnGradients._hook.__code__, callees_too=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ class Cuts(Part):
         if call.kind.is_collective:
             self.collectives.note(call)
             return
-        outputs = [tensor for tensor in (*results, *written) if not tensor.requires_grad]
+        outputs = [tensor for tensor in _distinct(results, written) if not tensor.requires_grad]
         made = None
         if call.kind.is_factory:
             made = self._from_factory(call, results)
@@ -208,6 +209,13 @@ def _arrived(escaped: Detached, way: Way) -> Detached:
     if way is Way.CHOICE:
         arrived.cuts = demoted(arrived.cuts, Standing.MOOT)
     return arrived
+
+
+def _distinct(results: list[Tensor], written: list[Tensor]) -> Iterable[Tensor]:
+    """An in-place operation returns the tensor that it wrote to, which must be followed only once."""
+    if not written:
+        return results
+    return {id(tensor): tensor for tensor in (*results, *written)}.values()
 
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
