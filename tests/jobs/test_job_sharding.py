@@ -34,7 +34,7 @@ def only_finding(report, code):
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"{kind}_healthy" for kind in KINDS), "fsdp1_checkpointed", "fsdp1_mixed_precision"]
+    "name", [*(f"{kind}_healthy" for kind in KINDS), "fsdp2_no_graph", "fsdp1_checkpointed", "fsdp1_mixed_precision"]
 )
 def test_a_healthy_job_is_quiet_and_each_loss_trains_its_own_layers(ranks, name):
     for report in ranks.reports(name):

@@ -35,10 +35,15 @@ def variant(function, name, options=None, **arguments):
     PROGRAMS.append(partial)
 
 
+class Block(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
 class Net(nn.Module):
-    def __init__(self, fault="", recomputes=False):
+    def __init__(self, fault="", recomputes=False, block=Block):
         super().__init__()
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
+        self.blocks = nn.ModuleList(block(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
         self.head = nn.Linear(4, 2)
         self.side = nn.Linear(4, 2)
         self.fault, self.recomputes = fault, recomputes
@@ -91,14 +96,15 @@ def in_shards(net, compiles=False):
     return fully_shard(net)
 
 
-def fsdp2(fault, compiles=False):
-    model = in_shards(Net(fault), compiles)
+def fsdp2(fault="", compiles=False, block=Block):
+    model = in_shards(Net(fault, block=block), compiles)
     return train(model, fault=fault)
 
 
 with_each_fault(fsdp2, "fsdp2")
 with_each_fault(fsdp2, "fsdp2_deep", {"deep": True})
 with_each_fault(fsdp2, "fsdp2_compiled", compiles=True)
+variant(fsdp2, "fsdp2_no_graph", compiles=True, block=nn.Sequential)  # the compiler leaves torch's own forward alone
 
 
 def fsdp1(fault="", originals=True, recomputes=False, freezes=False, precision=None):
