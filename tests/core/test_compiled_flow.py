@@ -249,6 +249,23 @@ PROGRAMS = {
             parts[2] *= 0.0
             return parts.sum()
     """,
+    "a term that is added as a number after a graph break": """
+        @compiled
+        def objective(x, y):
+            hidden = model["extra"](model["body"](x))
+            fit = F.cross_entropy(model["left"](hidden), y)
+            size = model["right"](hidden).square().mean()
+            logged = fit.item()
+            total = fit + 0.5 * size.item()
+            return total + 1e-8
+    """,
+    "a frozen teacher that only compiled code calls": """
+        teacher = nn.Linear(4, 4).requires_grad_(False)
+
+        @compiled
+        def objective(x, y):
+            return F.mse_loss(model["left"](model["body"](model["right"](model["extra"](x)))), teacher(x))
+    """,
     "graphs without a backward": """
         @compiled
         def teach(x):

@@ -49,6 +49,7 @@ def _code_within(function: Any) -> list[CodeType]:
 _STATE_DICT = _code_within(nn.Module.state_dict)
 _DRY_RUNS = ("_forward_metadata_inference", "_backward_metadata_inference")
 _SEQUENTIAL = nn.Sequential.forward.__code__
+_WRAP_NUMBER = getattr(getattr(torch, "_as_tensor_fullprec", None), "__code__", None)  # for a compiled graph's floats
 _SCALE_LOSS = _code_within(torch.amp.GradScaler.scale)
 
 
@@ -66,6 +67,8 @@ def parts_of_torch(code: CodeType, namespace: dict[str, Any]) -> TorchPart:
         parts &= ~TorchPart.GRADIENT_UPKEEP  # the scaled loss is a part of the graph
     if any(code is known for known in _STATE_DICT):
         parts |= TorchPart.STATE_DICT
+    if code is _WRAP_NUMBER:
+        parts |= TorchPart.COMPILED_RUNTIME
     if code is _SEQUENTIAL:
         parts |= TorchPart.SEQUENTIAL
     if "torch.distributions" in packages and code.co_name == "sample":
@@ -96,6 +99,15 @@ def original_of(code: CodeType) -> CodeType | None:
     originals = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {})
     original: CodeType | None = originals.get(code)
     return original
+
+
+def written_code_of(code: CodeType) -> CodeType:
+    """Return the function's code as it was written, given a rewrite of it or of its rest after a graph break."""
+    code = original_of(code) or code
+    cache = getattr(sys.modules.get("torch._dynamo.resume_execution"), "ContinueExecutionCache", None)
+    resumed = getattr(cache, "generated_code_metadata", {}).get(code)
+    written: CodeType = getattr(resumed, "code", code)
+    return written
 
 
 def is_torchs(definition: object) -> bool:

@@ -19,7 +19,7 @@ from autograd_probe.capture.internals.functions import UNSEEN, Kind
 from autograd_probe.capture.internals.traced_graphs import read_trace
 from autograd_probe.capture.internals.traces import Step, Trace
 from autograd_probe.capture.state.masks import indices, union
-from autograd_probe.capture.state.provenance import Provenance
+from autograd_probe.capture.state.provenance import Detached, Provenance
 from autograd_probe.capture.state.traced_stacks import lines_of, stack_below
 from autograd_probe.source.lines import Line, Stack
 
@@ -52,7 +52,8 @@ class CallInputs(NamedTuple):
     caller: Stack
     sources: tuple[Provenance | None, ...]  # for each argument
     edges: tuple[int, ...]  # the arguments that are tensors, and so have an entry in the node's `next_functions`
-    grad_off: Stack | None = None  # the line that had switched gradients off before the call
+    grad_off: Stack | None  # the line that had switched gradients off before the call
+    numbers: dict[int, Detached]  # by the value of a sum, a summand that came from a tensor by way of Python
 
 
 class CompiledCall(NamedTuple):

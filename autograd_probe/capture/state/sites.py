@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from autograd_probe.capture.internals.code import original_of, parts_of_torch
+from autograd_probe.capture.internals.code import parts_of_torch, written_code_of
 from autograd_probe.capture.internals.modules import CALL_IMPL
 from autograd_probe.source.lines import Code, Line, Stack
 
@@ -86,8 +86,8 @@ def stack_of_traceback(trace: TracebackType, base: Stack | None) -> Stack:
 def line_of(frame: FrameType) -> Line:
     """Dynamo's rewrite of a function keeps the columns only of the calls that it could not trace."""
     line = code_of(frame).line_at(frame.f_lasti)
-    original = original_of(frame.f_code)
-    if original is None or line.span is None:
+    original = written_code_of(frame.f_code)
+    if original is frame.f_code or line.span is None:
         return line
     for index, (first, last, start, end) in enumerate(original.co_positions()):
         if (first, start, last, end) == line.span:

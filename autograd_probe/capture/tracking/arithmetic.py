@@ -111,12 +111,12 @@ class ArithmeticNotes(Part):
 
     def _provenance_of_summand(self, call: RunningOp, summand: object) -> Provenance | None:
         if isinstance(summand, Tensor):
-            return self.tensors.provenance(summand) or self._through_python(call, summand)
+            return self.tensors.provenance(summand) or self.summand_through_python(call, summand)
         if isinstance(summand, Real) and not isinstance(summand, Integral) and summand:  # NumPy has its own floats
-            return self._through_python(call, summand)
+            return self.summand_through_python(call, summand)
         return None
 
-    def _through_python(self, call: RunningOp, summand: object) -> Detached | None:
+    def summand_through_python(self, call: RunningOp, summand: object) -> Detached | None:
         """Return the provenance of a summand that came by way of `item()` or NumPy, as the source shows it."""
         stack = call.stack
         if call.kind.role is not Role.SUM or self.cuts.through_python(stack) is None:

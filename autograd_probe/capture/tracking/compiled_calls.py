@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import copy
+import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -18,11 +19,12 @@ from autograd_probe.capture.internals.nodes import Node, grad_fn_of
 from autograd_probe.capture.naming.parameters import Parameters
 from autograd_probe.capture.state.compiled_graphs import CALL, CallInputs, CompiledCall, Inside, traced_inside
 from autograd_probe.capture.state.makers import Maker
+from autograd_probe.capture.state.masks import union
 from autograd_probe.capture.state.op import OP, Op
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import Detached, Leaf, Provenance, reachable_from
 from autograd_probe.capture.state.running import RunningOp
-from autograd_probe.capture.tracking.arithmetic import SEARCHES_IN_VAIN
+from autograd_probe.capture.tracking.arithmetic import SEARCHES_IN_VAIN, ArithmeticNotes
 from autograd_probe.capture.tracking.compiled_values import Evaluation
 from autograd_probe.capture.tracking.finite_values import FiniteValues
 from autograd_probe.capture.tracking.labels import label_terms
@@ -43,6 +45,7 @@ class CompiledCalls(Part):
     values: FiniteValues
     summands: SummandValues
     parameters: Parameters
+    arithmetic: ArithmeticNotes
 
     def setup(self) -> None:
         self.has_any = False  # a compiled graph has run, or a backward has met one
@@ -118,6 +121,21 @@ class CompiledCalls(Part):
                     criteria.append(value)
         return criteria
 
+    def _numbers_added(self, inside: Inside, values: list[Provenance | None]) -> Iterator[tuple[int, Detached]]:
+        """An `item()` breaks the graph, and its number enters the next one as a constant or as a new tensor."""
+        if not self.arithmetic.cuts.has_escapes:
+            return
+        for value, (step, op) in enumerate(zip(inside.trace.values, values, strict=True)):
+            if step.kind.role is not functions.Role.SUM or not isinstance(op, Op) or not op.is_scalar or not op.stack:
+                continue
+            sources = list(filter(None, map(values.__getitem__, step.operands)))
+            if len(sources) == 1:
+                call = RunningOp(step.kind, op.stack, sys._getframe(), ())
+                call.sources = sources
+                number = self.arithmetic.summand_through_python(call, None)
+                if number is not None:
+                    yield value, number
+
     def _evaluate(
         self,
         inside: Inside,
@@ -131,9 +149,12 @@ class CompiledCalls(Part):
         found = known.get(key)
         if found is not None:
             return found
+        frozen = union(source.frozen_mask for source in sources if source)
+        self.parameters.name_all_in(frozen)  # uncompiled, the calls of their modules would have named them
         lasting = tuple(each.provenance_only() if isinstance(each, Op) else each for each in sources)
-        inputs = CallInputs(caller, lasting, tuple(edges), grad_off)
+        inputs = CallInputs(caller, lasting, tuple(edges), grad_off, {})
         values = Evaluation(inside, inputs, self.tensors.token).values
+        inputs.numbers.update(self._numbers_added(inside, values))
         criteria = self._announce_losses(inside, values) if self.thread.backward is None else []
         results = [None if value is None else values[value] for value in inside.results]
         if not any(source and source.gradients for source in sources):  # those are new after each backward

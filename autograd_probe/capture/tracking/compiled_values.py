@@ -35,6 +35,7 @@ class Evaluation:
     def __init__(self, inside: Inside, inputs: CallInputs, registry: object) -> None:
         self._steps = inside.trace.values
         self._caller, self._grad_off = inputs.caller, inputs.grad_off
+        self._numbers = inputs.numbers
         self.values: list[Provenance | None] = list(inputs.sources)
         for step, lines in zip(inside.trace.steps, inside.lines, strict=True):
             sources = [self._source(step, position) for position in range(len(step.operands))]
@@ -79,6 +80,9 @@ class Evaluation:
         if kind.role is Role.ASSIGN or step.slot is not None:
             del summands[0]  # the vector
         dead = [(each, minus) for each, minus in summands if isinstance(each, Detached) and each.cuts]
+        number = self._numbers.get(len(self.values))
+        if number is not None:
+            dead.append((number, subtracted is not None and (subtracted == 0 or first.has_history)))
         detached = tuple((each, minus) for each, minus in dead if not each.is_zero)
         return Arithmetic(detached_summands=detached, slot=step.slot, assigns_to_itself=step.assigns_to_itself)
 
