@@ -6,6 +6,7 @@ import collections
 import functools
 import gc
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import cast
@@ -94,10 +95,9 @@ def _codes_of(frames: Iterable[TracedFrame]) -> dict[TracedFrame, Code]:
         wanted[frame.file, frame.function].append(frame)
     files = {file for file, _ in wanted}
     functions = [each for each in gc.get_objects() if type(each) is FunctionType]
+    in_files = [each for each in functions if each.__code__.co_filename in files and not original_of(each.__code__)]
     found = {}
-    for function in functions:
-        if function.__code__.co_filename not in files or original_of(function.__code__):
-            continue
+    for function in sorted(in_files, key=_is_of_loaded_module):  # an earlier run of the file may have left its own
         codes = [function.__code__]
         for code in codes:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -105,3 +105,8 @@ def _codes_of(frames: Iterable[TracedFrame]) -> dict[TracedFrame, Code]:
                 if any(number == frame.number for _, _, number in code.co_lines()):
                     found[frame] = known_code(code, function.__globals__)
     return found
+
+
+def _is_of_loaded_module(function: FunctionType) -> bool:
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return getattr(module, "__dict__", None) is function.__globals__

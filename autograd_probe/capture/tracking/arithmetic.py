@@ -202,6 +202,8 @@ def _is_zero(factor: object) -> bool:
 
 def _operands_of_sum(expression: ast.AST) -> list[ast.expr]:
     match expression:
+        case ast.BinOp(left=ast.Constant()) | ast.BinOp(right=ast.Constant()):  # the other operand is the tensor
+            return []
         case ast.BinOp(left=left, right=right):
             return [left, right]
         case ast.AugAssign(value=value) | ast.Call(func=ast.Name(id="sum"), args=[value, *_]):

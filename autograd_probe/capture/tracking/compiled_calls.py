@@ -155,6 +155,8 @@ class CompiledCalls(Part):
         inputs = CallInputs(caller, lasting, tuple(edges), grad_off, {})
         values = Evaluation(inside, inputs, self.tensors.token).values
         inputs.numbers.update(self._numbers_added(inside, values))
+        if inputs.numbers:
+            values = Evaluation(inside, inputs, self.tensors.token).values
         criteria = self._announce_losses(inside, values) if self.thread.backward is None else []
         results = [None if value is None else values[value] for value in inside.results]
         if not any(source and source.gradients for source in sources):  # those are new after each backward
