@@ -80,8 +80,9 @@ class AutoWindow:
         is_new = not sizes.is_usual(form.size)
         if self.is_open:
             sizes.note_recorded(form.size)
-            if is_new:  # some faults show only from one iteration to the next
-                self._wanted.add(self._clock.total + 1)
+            now = self._clock.total
+            if is_new:  # some faults show only over several iterations; the first ones are a row already
+                self._wanted.update(range(now, now + (FIRST if now >= FIRST else 2)))
         elif is_new:
             self._note_missed(sizes, form.size)
 

@@ -54,7 +54,7 @@ class Recording:
         self.cached: Report | None = None
         self._recorder: Recorder | None = None
         self._is_open = self._is_reporting = False
-        self._iterations_before = self._logged_until = 0
+        self._iterations_before = self._total_before = self._logged_until = 0
         self.is_recording = self._window.is_open
         self._process = os.getpid()
         self._scalars: Scalars | None = None
@@ -88,6 +88,7 @@ class Recording:
         self._update_rank()
         self.output.check()
         self._iterations_before = self.session.clock.iterations
+        self._total_before = self.session.clock.total
         recorder = self.recorder()
         self._is_open = True
         self.cached = None
@@ -140,8 +141,11 @@ class Recording:
         if self.output.log is not None and (not self.output.rank or any(f.severity != "note" for f in findings)):
             if self.output.is_new(self.session.table_fingerprint()):
                 self.output.table(self.report())
-            if iterations - max(self._iterations_before, self._logged_until) >= RUN_WITH_TRENDS:
-                self._logged_until = iterations
+            now, start = iterations, self._iterations_before
+            if self.may_sleep:  # it still watches the iterations that it doesn't record
+                now, start = self.session.clock.total, self._total_before
+            if now - max(start, self._logged_until) >= RUN_WITH_TRENDS:
+                self._logged_until = now
                 self.output.end_of_run(self.report())
         if self.output.patterns:
             self.output.save(self.report())
@@ -170,6 +174,8 @@ class Recording:
             "torch": subjects.torch_version(),
             "python": platform.python_version(),
         }
+        if self.may_sleep:
+            report.unrecorded = self.session.clock.total - self.session.clock.iterations
         report.limits += self._window.limits()
         report.limits += self._why_empty.limits(report)
         resolve_objects_with(report, self.recorder().subjects.known_names_in)
@@ -254,4 +260,4 @@ class Recording:
 def _comes_asleep(event: object) -> bool:
     if isinstance(event, events.NonfiniteGradient):
         return event.unrecorded_iteration is not None
-    return isinstance(event, events.UnrecordedStep)
+    return isinstance(event, (events.UnrecordedStep, events.UnrecordedNanLoss))

@@ -268,3 +268,4 @@ class Report:
     history: History = field(default_factory=History)
     checked: list[str] = field(default_factory=list)  # what was looked for, and in how many iterations
     digests: list[Digest] = field(default_factory=list)  # in a process group: the first, and the latest few
+    unrecorded: int = 0  # iterations through which steps="auto" slept

@@ -20,6 +20,12 @@ class NonfiniteLoss:
 
 
 @dataclass(eq=False)
+class UnrecordedNanLoss:
+    stack: Stack  # of the backward
+    iteration: int
+
+
+@dataclass(eq=False)
 class NonfiniteGradient:
     """An update met gradients that are not finite. This follows the update's own event, on a device by up to a step."""
 

@@ -14,7 +14,7 @@ def verdict(report: Report) -> str:
     severities = Counter(finding.severity for finding in report.findings)
     found = ", ".join(counted(count, severity) for severity, count in severities.items()) or "No findings"
     if report.iterations > 0:
-        found += f" in {counted(report.iterations, 'iteration')}"
+        found += f" in {extent(report)}"
     if report.rank is not None:
         found += f" on rank {report.rank}"
     if report.losses and not report.findings and has_gaps(report):
@@ -26,6 +26,16 @@ def verdict(report: Report) -> str:
     if report.modules or report.updates or any(entry.moments for entry in report.timeline):
         return "Nothing was recorded of any gradient: the probe saw no backward()."
     return "Nothing was recorded: the probe saw no module, backward() or optimizer step."
+
+
+def length_of(report: Report) -> int:
+    """Return how many iterations the probe watched, asleep or not."""
+    return report.iterations + report.unrecorded
+
+
+def extent(report: Report) -> str:
+    whole = counted(length_of(report), "iteration")
+    return f"{whole}, {report.iterations:,} of them recorded" if report.unrecorded else whole
 
 
 def what_was_checked(report: Report) -> str:

@@ -1,5 +1,6 @@
 """steps="auto" sleeps through iterations that repeat themselves, and claims nothing that it didn't see."""
 
+import io
 import textwrap
 
 import pytest
@@ -93,6 +94,30 @@ def test_a_suspicion_keeps_it_awake_until_it_clears(run):
 )
 def test_a_fault_that_begins_late_and_needs_several_iterations_is_found(run, old, new, code):
     assert alarms(run(training(before="kept = []", steps=400).replace(old, new), steps="auto")) == [code]
+
+
+def test_a_layer_that_is_unfrozen_asleep_and_has_no_optimizer_is_found(run):
+    before = "net[0].requires_grad_(False); optimizer = torch.optim.SGD([*net[2].parameters(), *head.parameters()])"
+    outcome = run(training("step == 150 and net[0].requires_grad_()", before), steps="auto")
+    assert alarms(outcome) == ["unowned-parameter"]
+    assert set(outcome.finding.parameters) == {"net.0.weight", "net.0.bias"}
+
+
+def test_a_loss_that_is_nan_asleep_is_reported_although_its_gradients_are_finite(run):
+    outcome = run(training("loss = loss + (float('nan') if step in (150, 160) else 0.0)"), steps="auto")
+    assert (alarms(outcome), outcome.finding.iteration) == (["nonfinite-loss"], 150)
+    assert "steps=range(149, 151)" in outcome.finding.help[0]
+
+
+def test_the_log_ends_with_the_length_of_the_whole_run():
+    model, log = torch.nn.Linear(2, 1), io.StringIO()
+    optimizer = torch.optim.SGD(model.parameters())
+    with probe(steps="auto", log=log):
+        for _ in range(50):
+            optimizer.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    assert log.getvalue().strip().endswith("No findings in 50 iterations, 6 of them recorded.")
 
 
 def test_a_layer_that_is_unfrozen_later_is_followed(run):

@@ -182,6 +182,32 @@ def test_a_product_of_all_pairs_may_be_meant(run, loss):
     assert (outcome.error, outcome.codes) == (None, [])
 
 
+def test_a_loss_that_overflows_after_growing_is_laid_to_the_learning_rate(run):
+    outcome = run("""
+        model = nn.Linear(4, 1); optimizer = torch.optim.SGD(model.parameters(), lr=1000)
+        for step in range(12):
+            optimizer.zero_grad(); model(torch.randn(3, 4)).square().mean().backward(); optimizer.step()
+    """)
+    assert outcome.finding.code == "nonfinite-loss" and "lower the learning rate" in outcome.finding.help[0]
+
+
+@pytest.mark.parametrize(("judged", "codes"), [("fake.detach()", ["dead-loss"]), ("fake", [])])
+def test_a_generators_term_that_is_cut_from_it_is_dead_although_it_reaches_the_critic(run, judged, codes):
+    outcome = run(f"""
+        generator, critic, real = nn.Linear(4, 4), nn.Linear(4, 1), torch.randn(3, 4)
+        g_opt, c_opt = torch.optim.SGD(generator.parameters()), torch.optim.SGD(critic.parameters())
+        for step in range(4):
+            fake = generator(real)
+            rebuild = F.l1_loss(fake, real)
+            fool = F.softplus(-critic({judged})).mean()
+            g_opt.zero_grad(); (rebuild + fool).backward(); g_opt.step()
+            on_fake, on_real = F.softplus(critic(fake.detach())).mean(), F.softplus(-critic(real)).mean()
+            c_opt.zero_grad(); (on_fake + on_real).backward(); c_opt.step()
+    """)
+    assert outcome.codes == codes
+    assert not codes or source_at(outcome.finding, "cut").startswith("fool =")
+
+
 def test_a_layer_may_die_before_the_step(run):
     outcome = run("""
         body = nn.Linear(4, 4); optimizer = torch.optim.SGD(body.parameters(), lr=0.01)

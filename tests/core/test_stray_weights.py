@@ -64,3 +64,30 @@ def test_what_may_be_meant_gets_a_note(run, build, use, created):
 def test_look_alikes_get_nothing(run, build, use):
     outcome = run(PROGRAM.format(build=build, use=use))
     assert (outcome.error, outcome.report.findings) == (None, [])
+
+
+def test_a_replaced_layer_gives_one_finding_whatever_a_loop_has_left_in_its_variable(run):
+    outcome = run("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(8):
+            if step == 5:
+                model[1] = nn.Linear(4, 1)
+            optimizer.zero_grad(); model(torch.randn(3, 4)).sum().backward(); optimizer.step()
+            for each in model.parameters():
+                each.detach().norm()
+    """)
+    assert (outcome.codes, len(outcome.finding.parameters)) == (["unowned-parameter"], 2)
+    assert outcome.finding.message.endswith("in 3 iterations")
+
+
+def test_a_model_that_is_rebuilt_has_lacked_gradient_only_since_then(run):
+    outcome = run("""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(8):
+            if step == 5:
+                model = nn.Linear(4, 1)
+            optimizer.zero_grad(); model(torch.randn(3, 4)).sum().backward(); optimizer.step()
+    """)
+    assert outcome.finding.message.endswith("got no gradient in 3 iterations")

@@ -9,12 +9,14 @@ from typing import NamedTuple
 from autograd_probe import events
 from autograd_probe.analysis import cut_repairs, cut_wording
 from autograd_probe.analysis.ledger import CONNECTED
-from autograd_probe.analysis.losses import MOST_LOSSES
+from autograd_probe.analysis.losses import MOST_LOSSES, LossRecord
 from autograd_probe.analysis.rule import NewFlow, Rule
 from autograd_probe.analysis.sites import present, site
 from autograd_probe.analysis.wording import names_of, summary
 from autograd_probe.report_data import Finding
 from autograd_probe.source.lines import Stack
+
+_FRUITLESS = {"cleared", "waiting", "reached", "cut", "frozen", "through"}  # no step was seen to apply it
 
 
 class _Suspect(NamedTuple):
@@ -35,6 +37,7 @@ class DeadLoss(Rule):
     def setup(self) -> None:
         self.blamed_cuts: set[Stack | None] = set()  # those that a finding has been given for
         self._suspects: dict[tuple[str, Stack | None], _Suspect] = {}
+        self._beside: dict[tuple[str, Stack | None], _Suspect] = {}  # they reach only what another loss may be for
         self._trained_by_hand: set[events.Parameter] = set()
         self._stopped_at: dict[Stack | None, set[Stack]] = collections.defaultdict(set)  # the backwards, by the cut
 
@@ -85,6 +88,8 @@ class DeadLoss(Rule):
                     self.report_once(cuts[0].stack, self._finding, suspect, cuts)
             elif any(parameter.owners for parameter in suspect.reached):
                 del self._suspects[key]
+                if suspect.term.parent is not None and len(self._beside) < MOST_LOSSES:
+                    self._beside[key] = suspect
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         for suspect in self._suspects.values():
@@ -94,6 +99,30 @@ class DeadLoss(Rule):
             if cuts and cuts[0].stack not in self.reported:
                 self.blamed_cuts.update(cut.stack for cut in cuts)
                 yield self._finding(suspect, cuts)
+        if self._beside:
+            yield from self._of_cleared_terms()
+
+    def _of_cleared_terms(self) -> Iterator[Finding]:
+        """As for a generator's `D(fake.detach())`: its sum trains what the cut hides, and all else is cleared."""
+        losses = self.program.losses
+        states: dict[LossRecord | None, set[str]] = collections.defaultdict(set)
+        trained: dict[LossRecord | None, set[events.Parameter]] = collections.defaultdict(set)
+        for outcome, parameters in losses.current_outcomes():
+            for record in outcome.terms.finest:
+                states[record].add(outcome.state)
+            for record in outcome.terms.sums if outcome.state == "applied" else ():
+                trained[record].update(parameters)
+        for suspect in self._beside.values():
+            its_states = states[losses.known_record(suspect.term)]
+            if suspect.watched or "cleared" not in its_states or not its_states <= _FRUITLESS:
+                continue
+            assert suspect.term.parent is not None
+            by_its_sum = trained[losses.known_record(suspect.term.parent)]
+            cuts = [cut for cut in self._harmful_cuts(suspect) if not by_its_sum.isdisjoint(cut.sources)]
+            if cuts and by_its_sum.isdisjoint(suspect.reached):
+                finding = self._finding(suspect, cuts)
+                finding.notes.append(f"its gradient for {summary(suspect.reached)} is cleared before any step")
+                yield finding
 
     def is_shared(self, cuts: list[events.Cut], failed: Stack | None = None) -> bool:
         """Tell whether backwards on several lines end at one of these cuts. `failed` is one that torch has refused."""

@@ -105,7 +105,7 @@ class NoGradPath(Rule):
             receiver = f"{failure.name}." if failure.name else ""
             repair = f"call {receiver}requires_grad_() before the forward"
         else:
-            message = f"{name} has no history, and nothing that requires grad went into it inside the block"
+            message = f"{name} has no history, and the probe saw nothing that requires grad go into it"
             repair = "widen the block to include the forward; if it does, check that the loss uses the model's output"
         grade = "seen" if is_seen else "unknown"
         return self.finding("error", message, sites=present(site(failure.stack, "raised")), help=[repair], grade=grade)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 
 from autograd_probe import events
 from autograd_probe.analysis.clock import RECENT
@@ -11,6 +12,8 @@ from autograd_probe.analysis.rules.nonfinite_update import NonfiniteUpdate
 from autograd_probe.analysis.sites import operation_site, present, site, where
 from autograd_probe.analysis.wording import listed, loss_of, names_of, operation_name, summary
 from autograd_probe.report_data import Finding
+
+DIVERGED = 1e3  # times its first value
 
 
 class NonfiniteLoss(Rule):
@@ -29,7 +32,29 @@ class NonfiniteLoss(Rule):
         self._was_nan_applied = True
 
     def on_nonfinite_loss(self, event: events.NonfiniteLoss) -> None:
-        self.report_once(event.stack, self._finding, event)
+        self.report_once(event.stack and event.stack.levels, self._finding, event)
+
+    def on_unrecorded_nan_loss(self, event: events.UnrecordedNanLoss) -> None:
+        self.report_once(event.stack.levels, self._of_unrecorded, event)
+
+    def _of_unrecorded(self, event: events.UnrecordedNanLoss) -> Finding:
+        steps = f"steps=range({max(event.iteration - 1, 0)}, {event.iteration + 1})"
+        return self.finding(
+            "warning",
+            f"the loss was NaN in iteration {event.iteration}, which was not recorded",
+            grade="unknown",
+            sites=present(site(event.stack, "backward")),
+            iteration=event.iteration,
+            help=[*self._if_diverged(), f"to find the term, repeat the run with {steps}"],
+        )
+
+    def _if_diverged(self) -> list[str]:
+        """A loss that was already huge overflows in whichever operation comes first, so that one is not to blame."""
+        sizes = [max(map(abs, column.losses.values())) for column in self.program.history.columns if column.losses]
+        finite = list(filter(math.isfinite, sizes))
+        if not finite or not finite[0] or finite[-1] < DIVERGED * finite[0]:
+            return []
+        return [f"the loss had grown from {finite[0]:.3g} to {finite[-1]:.3g}: lower the learning rate, or clip"]
 
     def on_nonfinite_weights(self, event: events.NonfiniteWeights) -> None:
         if not self._was_nan_applied and self.other_rule(NonfiniteUpdate).step_behind(event) is None:
@@ -76,6 +101,6 @@ class NonfiniteLoss(Rule):
                 site(event.stack, "backward"),
             ),
             losses=names,
-            help=[repair],
+            help=[*self._if_diverged(), repair],
             iteration=iteration,
         )

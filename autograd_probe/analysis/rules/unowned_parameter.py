@@ -170,6 +170,8 @@ class UnownedParameter(Rule):
             was_frozen = parameter.frozen is None or parameter.frozen.serial < built
             if was_frozen and parameter.unfrozen and parameter.unfrozen.serial > built:
                 return _Sign("unfrozen", parameter.unfrozen.stack, optimizer)
+            if parameter.unfrozen is None and parameter.required_grad is False:  # in an iteration that went unrecorded
+                return _Sign("unfrozen", None, optimizer)
         if parameter in self._term_weights:
             return _Sign("weight", None, optimizer)
         return None
@@ -178,7 +180,8 @@ class UnownedParameter(Rule):
         kind, stack, optimizer = sign
         name = self.program.name_of(optimizer)
         role = "created" if kind in _STRAY_KINDS else kind
-        iterations = counted(self.program.clock.iterations, "iteration")
+        first = min(self._first_iteration[parameter] for parameter in parameters)
+        iterations = counted(self.program.clock.iterations - first, "iteration")
         return self.finding(
             "note" if kind in _MAY_BE_MEANT else "warning",
             f"no optimizer owns {summary(parameters)}, which got gradient and never changed in {iterations}",

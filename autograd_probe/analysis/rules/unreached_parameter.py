@@ -31,6 +31,7 @@ class UnreachedParameter(Rule):
 
     def setup(self) -> None:
         self._missed: dict[events.Parameter, events.Step] = {}  # the latest step that found no gradient for it
+        self._missed_since: dict[events.Parameter, int] = {}  # the iteration of the first such step
         self._reached: set[events.Parameter] = set()  # it had one at some time
         self._followers: set[events.Parameter] = set()  # it is computed from trained ones, and so needs none
         self._cuts: dict[events.Parameter, dict[Stack | None, events.Cut]] = collections.defaultdict(dict)
@@ -67,6 +68,8 @@ class UnreachedParameter(Rule):
             found = [parameter for parameter in found if parameter not in self._given_zeros]
         self._reached.update(found)
         if not self.program.gaps.is_cut_short:  # a step after a caught error finds less than it would have
+            for parameter in set(waiting).difference(self._missed):
+                self._missed_since[parameter] = self.program.clock.iterations - 1
             self._missed.update(dict.fromkeys(waiting, event))
 
     def on_interrupted(self, event: events.Interrupted) -> None:
@@ -146,9 +149,12 @@ class UnreachedParameter(Rule):
         verb = "own" if len(set(map(self.program.name_of, owning))) > 1 else "owns"
         owned = part if first.owners else f"a copy of {part}"
         found = "only zeros" if first in self._given_zeros else "no gradient"
+        iterations = self.program.clock.iterations
+        if first.anonymous:  # it may have been trained under a name that has since passed to a new model
+            iterations -= self._missed_since.get(first, 0)
         finding = self.finding(
             "note" if may_be_idle else "warning",
-            f"{owners} {verb} {owned}, which got no gradient in {counted(self.program.clock.iterations, 'iteration')}",
+            f"{owners} {verb} {owned}, which got no gradient in {counted(iterations, 'iteration')}",
             sites=present(site(step.stack if step else None, "step", f"found {found} for {part}")),
             parameters=names_of(parameters),
             help=[f"no loss is computed from {part}: use it in the forward, or else freeze or remove it"],

@@ -20,6 +20,9 @@ class Check(Part):
     def before_backward(self, backward: RunningBackward) -> None:
         """The graph has been read, and the engine is about to run it."""
 
+    def before_unrecorded_backward(self, backward: RunningBackward) -> None:
+        """`steps="auto"` is asleep, and has not read the graph. Only the backward's arguments and line are known."""
+
     def after_backward(self, backward: RunningBackward) -> None:
         """The engine has returned or raised."""
 

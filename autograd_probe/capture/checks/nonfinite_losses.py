@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
 
 from autograd_probe import events
 from autograd_probe.capture.checks.check import Check
-from autograd_probe.capture.state.readout import Finite, Readout, is_finite
+from autograd_probe.capture.state.readout import UNREAD, Finite, Magnitude, Readout, is_finite
 from autograd_probe.capture.state.running import RunningBackward, Update
 from autograd_probe.capture.tracking.finite_values import FiniteValues
+from autograd_probe.source.lines import Stack
 
 Weights = dict[events.Parameter, Finite]
 
@@ -57,6 +59,19 @@ class NonfiniteLosses(Check):
         terms = {term: [op.finite for op in ops] for term, ops in ops_of.items()}
         loss = _Loss(backward.event, roots, terms, self._ask_about_weights(backward), next(iter(origins), None))
         self.readout.later(self._judge, loss)
+
+    def before_unrecorded_backward(self, backward: RunningBackward) -> None:
+        loss = next(iter(backward.arguments.outputs), None)
+        if self.values.is_spoiled or backward.outer is not None or not isinstance(loss, Tensor) or loss.dim():
+            return
+        value = self.readout.number(loss)
+        if value is not None:
+            self.readout.later(self._judge_unrecorded, value, backward.stack, self.context.listeners()[0].iterations)
+
+    def _judge_unrecorded(self, loss: Magnitude, stack: Stack, iteration: int) -> None:
+        """Infinity is left out, since it may be only a scaler's overflow."""
+        if math.isnan(loss.value) and loss.value is not UNREAD and not self.values.is_spoiled:
+            self.context.emit(events.UnrecordedNanLoss(stack, iteration))
 
     def _ask_about_weights(self, backward: RunningBackward) -> Weights:
         if self._weights is None or self._weights[0] is not backward.plan.flow:

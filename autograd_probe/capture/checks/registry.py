@@ -79,6 +79,10 @@ class Checks(Part):
         for check in self.members:
             check.before_backward(backward)
 
+    def before_unrecorded_backward(self, backward: RunningBackward) -> None:
+        for check in self.members:
+            check.before_unrecorded_backward(backward)
+
     def after_backward(self, backward: RunningBackward) -> None:
         for check in self.members:
             check.after_backward(backward)

@@ -55,6 +55,8 @@ class Engine(Part):
         self.thread.grad_off = ()
         if self.context.is_recording:
             self._prepare(backward)
+        elif self.context.may_sleep:
+            self.checks.before_unrecorded_backward(backward)
 
     @without_gc
     def _prepare(self, backward: RunningBackward) -> None:

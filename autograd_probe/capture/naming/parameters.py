@@ -135,8 +135,12 @@ class Parameters(Part):
 
     def _name_as_variables(self, wanted: set[int], found: Found) -> None:
         for variable in found:
-            if id(variable.value) in wanted:
-                self.records.bind(self.tensors.leaf(variable.value), variable.value, variable.name, None)
+            if id(variable.value) not in wanted:
+                continue
+            leaf = self.tensors.leaf(variable.value)
+            # A loop over the parameters leaves the last one in its variable, even after that has been replaced.
+            if leaf.successor is None or variable.rank < variables.PASSING:
+                self.records.bind(leaf, variable.value, variable.name, None)
                 wanted.discard(id(variable.value))
 
 

@@ -11,7 +11,7 @@ from autograd_probe.cli.diff.flow import cell_changes, loss_changes
 from autograd_probe.cli.diff.norms import Norms
 from autograd_probe.cli.diff.ownership import optimizer_changes, parameter_changes
 from autograd_probe.cli.show import print_text
-from autograd_probe.render.summary import has_gaps
+from autograd_probe.render.summary import extent, has_gaps, length_of
 from autograd_probe.render.terminal.style import hanging, painter
 from autograd_probe.render.text import wants_colour
 from autograd_probe.report_data import Report
@@ -52,16 +52,16 @@ def diff(options: argparse.Namespace) -> int:
 
 
 def _described(path: str, report: Report) -> str:
-    return f"{path} ({counted(report.iterations, 'iteration')})"
+    return f"{path} ({extent(report)})"
 
 
 def _cut_short(path: str, report: Report, other: Report) -> list[str]:
     """Warn if this run may lack something only because it ended first."""
-    if any(finding.severity == "error" for finding in report.findings) and report.iterations < other.iterations:
+    if any(finding.severity == "error" for finding in report.findings) and length_of(report) < length_of(other):
         return [f"{path} had an error, so what it lacks may just not have run yet."]
     for entry in other.timeline:
         trains = any(moment.kind in ("backward", "step") for moment in entry.moments)
-        if trains and report.iterations <= entry.first < other.iterations:
+        if trains and length_of(report) <= entry.first < length_of(other):
             return [f"{path} had ended by iteration {entry.first:,}, in which the other run's step changes."]
     return []
 
