@@ -114,6 +114,17 @@ def test_a_module_that_was_compiled_before_the_block_is_not_compiled_again(way):
     assert len(graphs) == before
 
 
+@pytest.mark.parametrize("steps", [None, 1])
+def test_a_module_that_was_compiled_in_the_block_is_not_compiled_again_when_recording_ends(steps):
+    step, _, graphs = training("module")
+    with probe(log=None, steps=steps):
+        step()
+        before = len(graphs)
+        step()
+    step()
+    assert len(graphs) == before
+
+
 def test_a_write_to_what_a_compiled_region_saved():
     torch._dynamo.reset()
     model = torch.compile(Net(), backend="aot_eager")

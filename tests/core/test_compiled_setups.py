@@ -128,6 +128,40 @@ def test_ddp_splits_the_graph_and_nothing_is_lost(wrapped, tmp_path):
     assert probed.printed == run_with("aot_eager", tmp_path, source, options=None).printed
 
 
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize(
+    ("context", "called", "reason"),
+    [
+        ("contextlib.nullcontext()", "model", ""),
+        ("model.no_sync()", "model", "no_sync"),
+        ("torch.enable_grad()", "net", "came from"),
+    ],
+)
+@pytest.mark.parametrize("net", ["nn.Sequential(nn.Linear(4, 4))", "Net()"])  # Dynamo finds no graph in the first
+def test_a_backward_that_compiled_ddp_does_not_average(net, context, called, reason, tmp_path):
+    source = f"""
+        import contextlib
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 4)
+
+            def forward(self, x):
+                return super().forward(x).tanh()
+
+        net = {net}
+        model = compiled(nn.parallel.DistributedDataParallel(net))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with {context}:
+                {called}(torch.randn(3, 4)).square().mean().backward()
+            optimizer.step()
+    """
+    outcome = run_with("aot_eager", tmp_path, source)
+    assert (outcome.error, outcome.codes) == (None, ["ddp-unsynced"] if reason else [])
+    assert not reason or reason in str(outcome.report)
+
+
 TWO_TERMS = "first, second = 2 * fit, 3 * size; (first + second).backward()"
 
 
@@ -194,3 +228,16 @@ with autograd_probe.probe(log=None):
     (tmp_path / "train.py").write_text(source)
     result = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True)
     assert "cut     train.py:5" in result.stderr
+
+
+def test_steps_of_another_optimizer_while_the_probe_sleeps_are_no_compiled_step(run):
+    source = """
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        for_head = torch.optim.SGD(model[1].parameters(), lr=0.01)
+        for_all = torch.optim.SGD(model.parameters(), lr=0.01)
+        for optimizer in [for_head] * 60 + [for_all] * 200:
+            for_head.zero_grad()
+            model(torch.randn(3, 4)).square().mean().backward()
+            optimizer.step()
+    """
+    assert not [limit for limit in run(source, steps="auto").report.limits if "compiled" in limit]

@@ -108,7 +108,9 @@ def _obstacle(reducer: Reducer, nesting: list[RunningBackward]) -> Obstacle:
     graphs = [backward.graph for backward in nesting]
     ops = [op for graph in graphs for op in graph.ops if op is not None]
     stacks = {op.stack for op in ops if op.stack is not None}
-    if any(map(_passes_wrapper, stacks)):
+    # Under torch.compile, a stack may lack DDP's forward, and the whole call may count as one operation.
+    is_from_call = any(reducer.serial < op.serial < reducer.end_serial or op.module is reducer.model for op in ops)
+    if is_from_call or any(map(_passes_wrapper, stacks)):
         return reducer.why_unarmed
     for op in ops:
         if op.stack and op.module and reducer.model in op.module.lineage():

@@ -21,7 +21,9 @@ class Pauses(Part):
     @guarded
     def pause_within_block(self) -> None:
         self.gradients.forget(list(self.gradients.holding))
-        self._note_versions()
+        for known in self.optimizers.all_known():
+            known.version = None  # any optimizer may move it meanwhile, so a new one will be no sign of a step
+        self._has_paused = True
 
     @guarded
     def pause_between_blocks(self) -> None:

@@ -37,3 +37,11 @@ def traced_graph_of(compiled: object) -> fx.GraphModule | None:
     """AOTAutograd leaves the graph's bound `zero_grad` on the callable that it returns, and wrappers copy that."""
     graph = getattr(getattr(compiled, "zero_grad", None), "__self__", None)
     return graph if isinstance(graph, fx.GraphModule) else None
+
+
+def replace_plain_call(old: object, new: object) -> None:
+    """Dynamo goes straight to a module's `forward` if its `__call__` is the one that `nn.Module` had at its import."""
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        scope = getattr(sys.modules.get(name), "__dict__", {})
+        if scope.get("unpatched_nn_module_call") is old:
+            scope["unpatched_nn_module_call"] = new

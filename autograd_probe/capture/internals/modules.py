@@ -92,6 +92,11 @@ def is_compiled_module(module: nn.Module) -> bool:
     return "_orig_mod" in state.get("_modules", ()) or bool(state.get("_compiled_call_impl"))
 
 
+def is_traced_whole(ddp: nn.Module) -> bool:
+    """Whether Dynamo traces DDP's own forward and reduction, so that neither is seen to run."""
+    return bool(vars(ddp).get("_use_python_reducer"))
+
+
 def has_fast_path(module: nn.Module) -> bool:
     """Whether the module takes a fused kernel in evaluation, but only while no function mode is on."""
     return isinstance(module, (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer))

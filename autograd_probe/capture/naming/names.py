@@ -20,6 +20,7 @@ from autograd_probe.capture.internals.modules import (
     WRAPPER_KEYS,
     has_fast_path,
     is_opaque,
+    is_traced_whole,
     kind_of_layer,
     own_children,
     own_parameters,
@@ -266,7 +267,9 @@ class Names(Part):
 
     def _merge(self, inner: nn.Module, wrapper: events.Module, seen: set[int]) -> None:
         """A wrapper such as torch.compile's adds nothing to names, and shares its record with the module inside."""
-        self.modules[id(inner)] = KnownModule(inner, wrapper)
+        known = self.modules[id(inner)] = KnownModule(inner, wrapper)
+        if known.is_ddp and not is_traced_whole(inner):
+            self.ddp_models[wrapper] = None
         wrapper.type = type(inner).__name__
         self._adopt(inner, wrapper.name, wrapper.parent, seen)
 

@@ -38,6 +38,7 @@ class Reducer:
     # The latest forward
     forward: Stack | None = None
     serial: int = 0
+    end_serial: int = 0
     buffer_versions: list[int] = field(default_factory=list)  # before it
     outputs: list[tuple[str, events.Operation | None, int]] = field(default_factory=list)  # subscripts, maker, leaves
 
@@ -84,6 +85,7 @@ class DdpReducers(Part):
     def after_forward(self, module: Any, record: events.Module, stack: Stack, result: object, has_failed: bool) -> None:
         reducer = self.of_model(record)
         reducer.is_in_forward = False
+        reducer.end_serial = next_serial()
         if has_failed:
             return
         self._log_broadcast(reducer, module, stack)

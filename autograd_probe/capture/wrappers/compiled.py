@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 from autograd_probe.capture.internals.compilers import hide_from_compiler
 from autograd_probe.capture.internals.installed_graphs import (
     COMPILE_CONTEXT,
@@ -14,6 +16,7 @@ from autograd_probe.capture.internals.installed_graphs import (
     graphs_among,
     installed_graphs,
     registry_of_globals,
+    replace_plain_call,
     traced_graph_of,
 )
 from autograd_probe.capture.state.own_frames import calling_frame, hide_own_frames
@@ -26,6 +29,8 @@ _waiting_for_dynamo: list[Patches] = []
 
 def install(patches: Patches) -> None:
     """Importing Dynamo takes seconds, so a program that hasn't done so is left alone until it compiles."""
+    wrapper: Any = nn.Module.__call__
+    patches.on_undo(lambda: replace_plain_call(wrapper, wrapper.__wrapped__))  # Dynamo may be imported meanwhile
     if registry_of_globals() is not None:
         _follow_registry(patches)
     elif COMPILE_CONTEXT is not None:
@@ -44,6 +49,9 @@ def _start_compiling(original: Function) -> Function:
 
 
 def _follow_registry(patches: Patches) -> None:
+    # If Dynamo traced the probe's wrapper of `Module.__call__`, it would compile again once that is gone.
+    wrapper: Any = nn.Module.__call__
+    replace_plain_call(getattr(wrapper, "__wrapped__", wrapper), wrapper)
     patches.on_undo(_unwrap_all)
     patches.wrap(registry_of_globals(), "__setitem__", _register)
     _wrap(installed_graphs())
