@@ -78,7 +78,18 @@ def test_a_replaced_layer_gives_one_finding_whatever_a_loop_has_left_in_its_vari
                 each.detach().norm()
     """)
     assert (outcome.codes, len(outcome.finding.parameters)) == (["unowned-parameter"], 2)
-    assert outcome.finding.message.endswith("in 3 iterations")
+
+
+def test_a_layer_that_is_added_late_has_been_unowned_only_since_then(run):
+    outcome = run("""
+        model = nn.Sequential(nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(8):
+            if step == 5:
+                model.append(nn.Linear(4, 1))
+            optimizer.zero_grad(); model(torch.randn(3, 4)).sum().backward(); optimizer.step()
+    """)
+    assert outcome.finding.message.endswith("never changed in 3 iterations")
 
 
 def test_a_model_that_is_rebuilt_has_lacked_gradient_only_since_then(run):
