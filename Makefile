@@ -5,6 +5,9 @@ BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 # torch:python, for `make versions`. `make test` covers torch 2.13 on the Python that made .venv.
 VERSIONS := 2.8:3.13 2.14:3.13
+# These test the probe's own structure, which no release of torch changes. `make test` runs them.
+SAME_ON_ANY_TORCH := --ignore tests/core/test_architecture.py \
+  --deselect tests/core/test_harmless.py::test_a_fault_anywhere_in_capture_becomes_one_note
 
 .PHONY: demo test lint versions torch-tests pretrained deepspeed bench picture
 
@@ -27,7 +30,7 @@ versions:
 	  env=.envs/torch-$${pair%:*}; \
 	  test -d $$env || micromamba create -q -y -p $(CURDIR)/$$env -c conda-forge \
 	    python=$${pair#*:} pytorch-cpu=$${pair%:*} numpy networkx pytest pytest-xdist; \
-	  PYTHONPATH=$(CURDIR) $$env/bin/python $(PYTEST) -q tests/core; \
+	  PYTHONPATH=$(CURDIR) $$env/bin/python $(PYTEST) -q tests/core $(SAME_ON_ANY_TORCH); \
 	done
 
 # PyTorch's own test_autograd.py, plain and under the probe. TESTS="test_a TestB" runs only those.
