@@ -190,6 +190,8 @@ def run_limited(path, source, block):
     """Return the exception that ended the program, and what it printed."""
     path.write_text(source)
     variables, printed = {"__name__": "__main__"}, io.StringIO()
+    # Python keeps a few MB of its heap free while these pin it. Otherwise chance decides if the probe can count at all.
+    variables["pins"] = [bytes(400) for _ in range(10_000)][::500]
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + ROOM, before[1]))
