@@ -60,7 +60,7 @@ class _Groups:
         groups = self._positions.get(parameters) or self._positions.setdefault(parameters, self._grouped(parameters))
         if UNREAD in norms:
             groups = {name: [each for each in some if norms[each] != UNREAD] for name, some in groups.items()}
-        norm_at = norms.__getitem__
+        norm_at = list(norms).__getitem__  # an array would make a new float for each group
         return {name: math.hypot(*map(norm_at, positions)) for name, positions in groups.items() if positions}
 
     def _grouped(self, parameters: tuple[events.Parameter, ...]) -> dict[str, list[int]]:

@@ -31,9 +31,10 @@ def norms(tensors: list[Tensor]) -> list[float]:
 
 
 def stacked(tensors: list[Tensor]) -> Tensor:
-    """Copy tensors of one shape into the rows of a matrix."""
+    """Copy tensors of one shape into the rows of a new one. A row has at least one dimension."""
     with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
-        return torch.stack(tensors).reshape(len(tensors), -1)
+        rows = torch.stack(tensors)
+    return rows if rows.dim() > 1 else rows.unsqueeze(1)
 
 
 def norms_of_rows(rows: Tensor) -> list[float]:

@@ -100,7 +100,7 @@ class WeightSample:
 def _compare(before: _Copy, after: _Copy, movements: Movements, readout: Readout) -> None:
     positions, lengths, totals = after.positions, after.lengths, after.totals
     with unnoticed():
-        change = after.numbers - before.numbers
+        change = after.numbers.sub_(before.numbers)  # this copy is needed no more
         if change.is_cpu:
             movements.sizes.put(positions, cpu_values.norms_of_rows(before.numbers))
             movements.changes.put(positions, cpu_values.norms_of_rows(change))
