@@ -68,3 +68,24 @@ def test_a_tensor_that_has_lost_memory_is_not_read_along_with_whole_ones(kept_by
     lost.untyped_storage().resize_(kept_bytes)
     first, second = Readout(Context(Tensors())).norms([torch.ones(4), lost]).values()
     assert first == 2 and second is None
+
+
+def test_a_tensor_that_was_whole_at_one_sample_is_looked_at_again_at_the_next():
+    readout, tensors = Readout(Context(Tensors())), [torch.ones(4), torch.ones(4)]
+    assert readout.norms(tensors).values() == [2, 2]
+    tensors[1].untyped_storage().resize_(0)
+    assert readout.norms(tensors).values() == [2, None]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_has_no_norm():
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(3)])
+    assert Readout(Context(Tensors())).norms([torch.ones(4), nested]).values() == [2, None]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("count", "side"), [(5, 2), (70, 90), (2, 600)])
+def test_norms_of_more_numbers_than_are_widened_at_a_time(dtype, count, side):
+    tensors = [torch.full((side, side), number, dtype=dtype) for number in range(count)]
+    answers = Readout(Context(Tensors())).norms(tensors)
+    assert answers.values() == pytest.approx([side * number for number in range(count)], rel=1e-5, abs=0)

@@ -5,7 +5,6 @@ For a small tensor a call into torch costs more than its numbers do, so small on
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import operator
@@ -32,19 +31,33 @@ def norms(tensors: list[Tensor]) -> list[float]:
 
 def stacked(tensors: list[Tensor]) -> Tensor:
     """Copy tensors of one shape into the rows of a new one. A row has at least one dimension."""
-    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
-        rows = torch.stack(tensors)
+    if torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return stacked(tensors)
+    rows = torch.stack(tensors)
     return rows if rows.dim() > 1 else rows.unsqueeze(1)
 
 
 def norms_of_rows(rows: Tensor) -> list[float]:
     """Sum in float32, which needs no copy, unless the squares may have left its range."""
     if rows.dtype is not torch.float32:
-        return list(map(_widened_norm, rows))
+        return _widened_norms(rows)
     found: list[float] = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim()))).tolist()
     if min(found) > 1e-12 and math.isfinite(sum(found)):
         return found
+    if rows.numel() <= MOST_WIDENED:
+        return _widened_norms(rows)
     return [norm if 1e-12 < norm < math.inf else _widened_norm(rows[row]) for row, norm in enumerate(found)]
+
+
+def _widened_norms(rows: Tensor) -> list[float]:
+    rows_at_a_time = MOST_WIDENED * len(rows) // rows.numel()
+    if not rows_at_a_time:
+        return list(map(_widened_norm, rows))
+    found: list[float] = []
+    for some in torch.split(rows.flatten(1), rows_at_a_time):
+        found += torch.linalg.vector_norm(some, dim=1, dtype=torch.float64).tolist()
+    return found
 
 
 def _widened_norm(numbers: Tensor) -> float:

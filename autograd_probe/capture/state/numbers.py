@@ -7,9 +7,10 @@ can't read is not checked.
 from __future__ import annotations
 
 import collections
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,12 +22,11 @@ from autograd_probe.interrupts import let_interrupt_pass
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _PLAIN_TYPES = frozenset({Tensor, Parameter})
-_kind_of = operator.attrgetter("is_cpu", "is_nested", "dtype")
-_PLAIN_KINDS = frozenset((True, False, dtype) for dtype in _FLOATS)
 _gradient_kind_of = operator.attrgetter("is_cpu", "layout", "requires_grad", "dtype")
 _PLAIN_GRADIENT_KINDS = frozenset((True, torch.strided, False, dtype) for dtype in _FLOATS)
-_size_of = operator.attrgetter("nbytes")
-_dtype_and_shape = operator.attrgetter("dtype", "shape")
+_form_of = operator.attrgetter("is_cpu", "dtype", "shape")
+_Form = tuple[bool, torch.dtype, torch.Size]
+_Positions = Mapping[object, list[int]]
 
 
 class Batch(NamedTuple):
@@ -69,7 +69,9 @@ def all_numbers_of(tensor: Tensor | None) -> Tensor | None:
 
 def numbers_of_each(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """As `numbers_of`, for all gradients or weights of a model."""
-    return _without_history(tensors) if _are_plain_on_cpu(tensors) else list(map(numbers_of, tensors))
+    if _plain_positions(tensors) is None:
+        return list(map(numbers_of, tensors))
+    return _without_history(tensors)
 
 
 def batches_of(tensors: Sequence[Tensor | None], *, dense_only: bool = False) -> dict[object, Batch]:
@@ -78,44 +80,60 @@ def batches_of(tensors: Sequence[Tensor | None], *, dense_only: bool = False) ->
     A batch has one dtype and device, and on the CPU one shape.
     """
     found: Sequence[Any] = tensors
-    if _are_plain_on_cpu(tensors):
-        keys: list[object] = list(map(_dtype_and_shape, tensors))
-    else:
+    positions = _plain_positions(tensors)
+    if positions is None:
         if dense_only:
             found = [None if each is None or each.layout is not torch.strided else each for each in tensors]
         found = list(map(all_numbers_of, found))
-        keys = list(map(_batch_key, found))
+        positions = _positions_by_key(map(_batch_key, found))
+    return {key: Batch(some, list(map(found.__getitem__, some))) for key, some in positions.items()}
+
+
+def _positions_by_key(keys: Iterable[object]) -> _Positions:
     positions = collections.defaultdict(list)
     for position, key in enumerate(keys):
-        positions[key].append(position)
-    positions.pop(None, None)
-    return {key: Batch(some, list(map(found.__getitem__, some))) for key, some in positions.items()}
+        if key is not None:
+            positions[key].append(position)
+    return positions
 
 
 def _batch_key(numbers: Tensor | None) -> object:
     if numbers is None:
         return None
-    return _dtype_and_shape(numbers) if numbers.is_cpu else (numbers.dtype, numbers.device)
+    return _form_of(numbers) if numbers.is_cpu else (numbers.dtype, numbers.device)
 
 
-def _without_history(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _without_history(tensors: Sequence[Any]) -> list[Tensor]:
     return [tensor.detach() if tensor.requires_grad or type(tensor) is Parameter else tensor for tensor in tensors]
 
 
-def _are_plain_on_cpu(tensors: Sequence[Any]) -> TypeGuard[Sequence[Tensor]]:
-    """Whether each is a dense tensor of floats that fills its storage. Asking all at once saves most of the time."""
-    if not _PLAIN_TYPES.issuperset(map(type, tensors)) or not _PLAIN_KINDS.issuperset(map(_kind_of, tensors)):
-        return False
+def _plain_positions(tensors: Sequence[Any]) -> _Positions | None:
+    """If each is a dense tensor of floats on the CPU that fills its storage, return their positions by form.
+
+    Asking all at once saves most of the time.
+    """
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
+        return None
     try:
-        storages = list(map(Tensor.untyped_storage, tensors))
-        has_memory = all(map(UntypedStorage.data_ptr, storages))
-    except (RuntimeError, ValueError) as error:  # one is sparse, mkldnn, batched, lazy or wrapped by torch.func
+        positions, sizes = _positions_and_sizes(tuple(map(_form_of, tensors)))
+        return positions if all(sizes) and _fill_their_storages(tensors, sizes) else None
+    except (RuntimeError, TypeError, ValueError) as error:  # one is sparse, nested, mkldnn, symbolic or torch.func's
         let_interrupt_pass(error)
+        return None
+
+
+@functools.lru_cache(maxsize=8)  # a model's gradients and weights have the same forms at each step
+def _positions_and_sizes(forms: tuple[_Form, ...]) -> tuple[_Positions, list[int]]:
+    """A size is in bytes, and is 0 for anything but floats on the CPU."""
+    sizes = [shape.numel() * dtype.itemsize if is_cpu and dtype in _FLOATS else 0 for is_cpu, dtype, shape in forms]
+    return _positions_by_key(forms), sizes
+
+
+def _fill_their_storages(tensors: Sequence[Tensor], sizes: list[int]) -> bool:
+    storages = list(map(Tensor.untyped_storage, tensors))
+    if not all(map(UntypedStorage.data_ptr, storages)) or sizes != list(map(UntypedStorage.nbytes, storages)):
         return False
-    if not has_memory or not all(map(Tensor.is_contiguous, tensors)) or any(map(Tensor.storage_offset, tensors)):
-        return False
-    sizes = list(map(_size_of, tensors))
-    return all(sizes) and sizes == list(map(UntypedStorage.nbytes, storages))
+    return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.storage_offset, tensors))
 
 
 def is_plain_gradient(tensor: Tensor) -> bool:
