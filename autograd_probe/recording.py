@@ -146,7 +146,7 @@ class Recording:
                 now, start = self.session.clock.total, self._total_before
             if now - max(start, self._logged_until) >= RUN_WITH_TRENDS:
                 self._logged_until = now
-                self.output.end_of_run(self.report())
+                self.output.end_of_run(self._report_with_trends())
         if self.output.patterns:
             self.output.save(self.report())
         return findings
@@ -157,14 +157,28 @@ class Recording:
             self.recorder().settle()
         return self.report()
 
-    @without_gc
     def report(self) -> Report:
         if self.cached is not None:
             return self.cached
+        report = self._new_report(rows_only=False)
+        if not self._is_open:
+            self.cached = report
+        return report
 
+    def _report_with_trends(self) -> Report:
+        """The log shows a trend for each row. A series for each layer would take much longer to work out."""
+        output = self.output
+        needs_layers = output.patterns or output.loss or output.depth  # to save them, or to add up other rows
+        if needs_layers or self.cached is not None:
+            return self.report()
+        return self._new_report(rows_only=True)
+
+    @without_gc
+    def _new_report(self, rows_only: bool) -> Report:
+        is_final = not self._is_open or not self.may_record
         self._is_reporting = True
         try:
-            data = self.session.report(is_final=not self._is_open or not self.may_record, rows_of=rows_by_name)
+            data = self.session.report(is_final, rows_by_name, rows_only)
         finally:
             self._is_reporting = False
         report = public_report(data, self.output.folder)
@@ -179,8 +193,6 @@ class Recording:
         report.limits += self._window.limits()
         report.limits += self._why_empty.limits(report)
         resolve_objects_with(report, self.recorder().subjects.known_names_in)
-        if not self._is_open:
-            self.cached = report
         return report
 
     def _update_rank(self) -> None:

@@ -14,8 +14,10 @@ Rows = Mapping[str, Sequence[str]]  # the parameters in each row of the flow tab
 _LEVELS_WITH_SHARES = 2  # each term has its own series, so not every layer gets them
 
 
-def history_table(columns: list[Column], loss_names: Mapping[LossRecord, str], rows: Rows) -> report_data.History:
-    groups = _Groups(rows)
+def history_table(
+    columns: list[Column], loss_names: Mapping[LossRecord, str], rows: Rows, rows_only: bool
+) -> report_data.History:
+    groups = _Groups(rows, rows_only)
     losses, gradients, updates = [], [], []
     shares: dict[str, list[dict[str, float]]] = collections.defaultdict(lambda: [{} for _ in columns])
     for index, column in enumerate(columns):
@@ -39,7 +41,8 @@ def history_table(columns: list[Column], loss_names: Mapping[LossRecord, str], r
 class _Groups:
     """Knows the names under which a parameter counts: its row, and all modules above it or else its own."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, rows_only: bool) -> None:
+        self._rows, self._rows_only = rows, rows_only
         self.large = set(rows)  # the rows and the outer modules
         self._row_of = {parameter: row for row, parameters in rows.items() for parameter in parameters}
         self._names: dict[events.Parameter, list[str]] = {}
@@ -49,6 +52,8 @@ class _Groups:
         if parameter not in self._names:
             names = [module.name for module in reversed(parameter.lineage())] or [parameter.name]
             self.large.update(names[:_LEVELS_WITH_SHARES])
+            if self._rows_only:
+                names = [name for name in names if name in self._rows]
             if parameter.name in self._row_of:
                 self._names[parameter] = list(dict.fromkeys([*names, self._row_of[parameter.name]]))
             else:  # an input that requires grad, of which the report says nothing

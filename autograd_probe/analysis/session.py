@@ -127,9 +127,12 @@ class Session:
         program = self._program
         return self.losses.fingerprint(), tuple(program.table_limits()), frozenset(program.gaps.not_followed.values())
 
-    def report(self, is_final: bool, rows_of: Callable[[Report], Rows]) -> Report:
-        """`rows_of` gives the rows of a report's flow table, which only the views know."""
-        return build_report(self._program, self.current_findings(is_final), self.history.columns, rows_of)
+    def report(self, is_final: bool, rows_of: Callable[[Report], Rows], rows_only: bool = False) -> Report:
+        """`rows_of` gives the rows of a report's flow table, which only the views know.
+
+        With `rows_only`, the history has series for those, and none for the layers in them.
+        """
+        return build_report(self._program, self.current_findings(is_final), self.history.columns, rows_of, rows_only)
 
     def history_of(self, columns: list[Column], rows_of: Callable[[Report], Rows]) -> History:
         return build_report(self._program, [], columns, rows_of).history

@@ -25,6 +25,7 @@ def build_report(
     findings: list[report_data.Finding],
     samples: list[Column],
     rows_of: Callable[[report_data.Report], Rows],
+    rows_only: bool = False,
 ) -> report_data.Report:
     tables = _Tables(program)
     losses = tables.losses()
@@ -45,7 +46,7 @@ def build_report(
         digests=program.digests.entries(),
     )
     if samples:
-        report.history = tables.history(samples, rows_of(report))
+        report.history = tables.history(samples, rows_of(report), rows_only)
     return report
 
 
@@ -265,8 +266,8 @@ class _Tables:
             iteration.first = self._program.clock.number_of(iteration.first)
         return iterations
 
-    def history(self, samples: list[Column], rows: Rows) -> report_data.History:
-        return history_table(samples, self._loss_names, rows)
+    def history(self, samples: list[Column], rows: Rows, rows_only: bool) -> report_data.History:
+        return history_table(samples, self._loss_names, rows, rows_only)
 
     def limits(self) -> list[str]:
         program = self._program

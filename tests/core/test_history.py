@@ -9,6 +9,7 @@ from scripts import cell, source_at
 from torch import nn
 
 from autograd_probe import probe
+from autograd_probe.capture.checks.step_changes import Comparison
 
 LOOP = """
 {model}
@@ -72,6 +73,34 @@ def test_the_log_ends_with_trends_and_with_what_was_checked(run):
     run(training(steps=30), log=log)
     ending = " ".join(log.getvalue().split())
     assert "█" in ending and "in 9 of them" in ending and "No findings" in ending
+
+
+def test_the_log_has_the_trends_of_the_report_which_still_has_each_layer(run):
+    log = io.StringIO()
+    model = "model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(3, 4)"
+    report = run("; import math" + LOOP.format(model=model, steps=30), log=log).report
+    trends = [line for line in str(report).splitlines() if "█" in line]
+    assert len(trends) == 4 and trends == [line for line in log.getvalue().splitlines() if "█" in line]
+    assert {"model", "model.0", "model.1"} <= set(report.history.gradients)
+
+
+ONE_STANDS_STILL = """
+moving, still = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3, dtype=torch.{dtype}))
+optimizer = torch.optim.SGD([moving, still], lr=0.01)
+for step in range(30):
+    optimizer.zero_grad()
+    (moving.sum() + 1e-9 * still.sum()).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("dtype", "compared", "codes"), [("float32", 0, []), ("bfloat16", 29, ["unchanged-weights"])])
+def test_beside_weights_that_train_only_a_coarse_one_is_compared_in_each_step(run, monkeypatch, dtype, compared, codes):
+    steps = []
+    finish = Comparison.finish
+    monkeypatch.setattr(Comparison, "finish", lambda self, update: steps.append(update.event) or finish(self, update))
+    assert run(ONE_STANDS_STILL.format(dtype=dtype)).codes == codes
+    assert len(steps) == compared
 
 
 def test_a_gradient_that_is_always_zero_does_not_read_applied(run):

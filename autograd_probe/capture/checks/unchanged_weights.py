@@ -35,6 +35,7 @@ class UnchangedWeights(Check):
 
     def setup(self) -> None:
         self._moving: set[events.Parameter] = set()  # they have been seen to change
+        self._training: set[events.Optimizer] = set()  # they have been seen to change some weight
         self._suspects: dict[events.Parameter, _Suspect] = {}
         self._running: dict[events.Optimizer, Comparison] = {}
 
@@ -61,11 +62,20 @@ class UnchangedWeights(Check):
         if self.context.is_measuring:  # it doesn't wait for a sample, so that a single step gets its answer
             for parameter in set(step.parameters).difference(self._moving, self._suspects):
                 self._suspects[parameter] = _Suspect()
+        if self._suspects and step.optimizer in self._training:
+            self._clear_full_precision(update)
         if not self._suspects or step.skipped or isinstance(update.optimizer, torch.optim.LBFGS):
             return  # a line search may well end where it began
         is_due = self.sampling.is_due_for(step.optimizer)
         wanted = {each for each, suspect in self._suspects.items() if is_due or suspect.steps < LONGEST_SUSPICION}
-        self._running[step.optimizer] = Comparison(update, wanted, self.readout)
+        if wanted:
+            self._running[step.optimizer] = Comparison(update, wanted, self.readout)
+
+    def _clear_full_precision(self, update: Update) -> None:
+        """While other weights train, such a one stands still because its gradient is tiny or its group is held."""
+        for parameter, tensor in zip(update.event.parameters, update.tensors, strict=True):
+            if parameter in self._suspects and not _is_coarse(tensor):
+                del self._suspects[parameter]
 
     def after_step(self, update: Update) -> None:
         comparison = self._running.pop(update.event.optimizer, None)
@@ -84,7 +94,7 @@ class UnchangedWeights(Check):
         suspect.steps += 1
         is_noise = tensor.dim() == 1 and suspect.share_of_layer < NOISE * torch.finfo(tensor.dtype).eps
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return events.Unchanged(parameter, rate, dtype, tensor.element_size() < 4, is_noise)
+        return events.Unchanged(parameter, rate, dtype, _is_coarse(tensor), is_noise)
 
     def _judge(
         self, step: events.Step, compared: list[tuple[events.Unchanged, Magnitude, Magnitude]], is_plain: bool
@@ -94,10 +104,16 @@ class UnchangedWeights(Check):
         self._conclude(events.WeightsChecked(step, changed, unchanged, is_plain))
 
     def _conclude(self, checked: events.WeightsChecked) -> None:
+        if checked.changed:
+            self._training.add(checked.step.optimizer)
         self._moving.update(checked.changed)
         for parameter in checked.changed:
             self._suspects.pop(parameter, None)
         self.context.emit(checked)
+
+
+def _is_coarse(weight: Tensor) -> bool:
+    return weight.element_size() < 4
 
 
 def _share_of_layer(parameter: events.Parameter, sizes: dict[events.Parameter, float]) -> float:
