@@ -42,7 +42,7 @@ def norms_of_rows(rows: Tensor) -> list[float]:
     """Sum in float32, which needs no copy, unless the squares may have left its range."""
     if rows.dtype is not torch.float32:
         return _widened_norms(rows)
-    found: list[float] = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim()))).tolist()
+    found = _norms_in(torch.float32, rows)
     if min(found) > 1e-12 and math.isfinite(sum(found)):
         return found
     if rows.numel() <= MOST_WIDENED:
@@ -54,9 +54,13 @@ def _widened_norms(rows: Tensor) -> list[float]:
     rows_at_a_time = MOST_WIDENED * len(rows) // rows.numel()
     if not rows_at_a_time:
         return list(map(_widened_norm, rows))
-    found: list[float] = []
-    for some in torch.split(rows.flatten(1), rows_at_a_time):
-        found += torch.linalg.vector_norm(some, dim=1, dtype=torch.float64).tolist()
+    if rows_at_a_time < len(rows):
+        return [norm for some in torch.split(rows, rows_at_a_time) for norm in _widened_norms(some)]
+    return _norms_in(torch.float64, rows)
+
+
+def _norms_in(dtype: torch.dtype, rows: Tensor) -> list[float]:
+    found: list[float] = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim())), dtype=dtype).tolist()
     return found
 
 
