@@ -12,14 +12,13 @@ import statistics
 import sys
 import time
 import warnings
-from unittest import mock
 
 import real_models
 import torch
 import workloads
+from without_values import without_values
 
 from autograd_probe import probe
-from autograd_probe.capture.state.sampling import Turns
 
 LOG = io.StringIO()
 FEWEST_ROUNDS = 21
@@ -74,11 +73,12 @@ def after_first(step, steps):
         return timed_steps(step, steps)
 
 
-def with_cost_of_samples(step, steps):
-    """The plain time, plus all that the probe saves if no iteration is sampled."""
-    with mock.patch.object(Turns, "take", lambda *_: False), mock.patch.object(Turns, "would_take", lambda *_: False):
-        unsampled = PROBE(step, steps)
-    return PROBE(step, steps) - unsampled + PLAIN(step, steps)
+def with_cost_of_values(step, steps):
+    """The plain time, plus all that the probe saves without its checks on values and its history."""
+    with without_values():
+        without = WITH_NEW_LOG(step, steps)
+    plain = PLAIN(step, steps)  # between the two, so that the first can't warm the caches for the second
+    return plain + WITH_NEW_LOG(step, steps) - without
 
 
 def with_extra_backwards(count):
@@ -103,6 +103,7 @@ def with_extra_backwards(count):
 
 PLAIN = in_block(contextlib.nullcontext)
 PROBE = in_block(lambda: probe(log=LOG))
+WITH_NEW_LOG = in_block(lambda: probe(log=io.StringIO()))  # a log that has had the table does not get it again
 ANOMALY = {
     "anomaly": in_block(lambda: torch.autograd.detect_anomaly(check_nan=False)),
     "anomaly+nan": in_block(torch.autograd.detect_anomaly),
@@ -121,7 +122,7 @@ ROWS = {
     "after steps=N": (workloads.tiny_operations, 40, PLAIN, after_steps_ran_out, 1.03, {}),
     "deep=True, transformer": (workloads.transformer, 4, PLAIN, DEEP, 1.5, {}),
     "measure=True, 3 terms": (lambda: workloads.transformer(terms=3), 2, with_extra_backwards(3), MEASURE, 1.2, {}),
-    "sampled values, 200 steps": (workloads.tiny_operations, 200, PLAIN, with_cost_of_samples, 1.03, {}),
+    "checks on values, 200 steps": (workloads.tiny_operations, 200, PLAIN, with_cost_of_values, 1.03, {}),
 }
 AUTO = in_block(lambda: probe(log=LOG, steps="auto"))
 for name, make, limit in [
