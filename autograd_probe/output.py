@@ -15,8 +15,9 @@ from typing import IO, Any
 from autograd_probe import files
 from autograd_probe.interrupts import let_interrupt_pass
 from autograd_probe.render.columns import choose_columns
+from autograd_probe.render.table import flow_table, shown_rows
 from autograd_probe.render.text import finding_text, flow_text, run_text, wants_colour
-from autograd_probe.report_data import Finding, Report
+from autograd_probe.report_data import Finding, History, Report
 from autograd_probe.sharing import working_directory
 
 Log = IO[str] | logging.Logger | logging.LoggerAdapter[Any] | None
@@ -173,10 +174,11 @@ class Output:
         if text and self.log is not None and self.is_new(text):
             self._say(self.log, text, logging.INFO)
 
-    def end_of_run(self, report: Report) -> None:
-        if self.log is not None:
-            text = run_text(report, colour=self._has_colour(), loss=self._loss_in(report), depth=self.depth)
-            self._say(self.log, text, logging.INFO)
+    def end_of_run(self, report: Report, history_of: Callable[[dict[str, list[str]]], History]) -> None:
+        """Log the trends and the verdict. The report is given a history here, of just the rows that the log shows."""
+        table = flow_table(report, self._loss_in(report), self.depth)
+        report.history = history_of({row.name: row.parameters() for row in shown_rows(table, self.depth)})
+        self.note(run_text(report, table, colour=self._has_colour(), depth=self.depth))
 
     def why_loss_is_missing(self, report: Report) -> str:
         """Return why `loss` can't be shown alone, or nothing if it can."""

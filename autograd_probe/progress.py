@@ -26,7 +26,7 @@ class Progress:
         self._seen: set[Hashable] = set()  # the verdicts at the latest look
         self._logged: dict[Hashable, Finding] = {}
 
-    def after_step(self, report: Callable[[], Report]) -> None:
+    def after_step(self, report: Callable[[], Report], report_without_history: Callable[[], Report]) -> None:
         iteration, output = self._session.clock.total, self._output
         if iteration == self._iteration:
             return
@@ -34,7 +34,7 @@ class Progress:
         has_doubled = iteration.bit_count() == 1
         has_news = iteration % HELD == 0 and self._look_at_verdicts()
         if (has_doubled and iteration >= FIRST_TABLE // 2) or iteration % HELD == 0:
-            self._look_at_table(report)
+            self._look_at_table(report_without_history)
         if output.patterns and (has_doubled or has_news or time.monotonic() - output.saved_at > SAVE_GAP):
             output.save(report())
 

@@ -8,6 +8,7 @@ import platform
 import sys
 
 from autograd_probe import events, unrecorded
+from autograd_probe.analysis.history import Column
 from autograd_probe.analysis.session import Session
 from autograd_probe.auto_window import AutoWindow
 from autograd_probe.capture import subjects
@@ -68,7 +69,7 @@ class Recording:
             return
         samples = self.session.history.take_changed(is_final)
         if samples and not self._scalars.has_failed:
-            self._scalars.send(self.session.history_of(samples, rows_by_name))
+            self._scalars.send(self.session.report([], samples, rows_by_name).history)
         if is_final:
             self._scalars.flush()
 
@@ -146,7 +147,7 @@ class Recording:
                 now, start = self.session.clock.total, self._total_before
             if now - max(start, self._logged_until) >= RUN_WITH_TRENDS:
                 self._logged_until = now
-                self.output.end_of_run(self._report_with_trends())
+                self.output.end_of_run(self._new_report(findings, []), self.session.history_of_rows)
         if self.output.patterns:
             self.output.save(self.report())
         return findings
@@ -160,27 +161,25 @@ class Recording:
     def report(self) -> Report:
         if self.cached is not None:
             return self.cached
-        report = self._new_report(rows_only=False)
+        report = self._new_report(self._current_findings(), self.session.history.columns)
         if not self._is_open:
             self.cached = report
         return report
 
-    def _report_with_trends(self) -> Report:
-        """The log shows a trend for each row. A series for each layer would take much longer to work out."""
-        output = self.output
-        needs_layers = output.patterns or output.loss or output.depth  # to save them, or to add up other rows
-        if needs_layers or self.cached is not None:
-            return self.report()
-        return self._new_report(rows_only=True)
+    def _report_without_history(self) -> Report:
+        return self._new_report(self._current_findings(), [])
 
     @without_gc
-    def _new_report(self, rows_only: bool) -> Report:
-        is_final = not self._is_open or not self.may_record
+    def _current_findings(self) -> list[Finding]:
         self._is_reporting = True
         try:
-            data = self.session.report(is_final, rows_by_name, rows_only)
+            return self.session.current_findings(is_final=not self._is_open or not self.may_record)
         finally:
             self._is_reporting = False
+
+    @without_gc
+    def _new_report(self, findings: list[Finding], samples: list[Column]) -> Report:
+        data = self.session.report(findings, samples, rows_by_name)
         report = public_report(data, self.output.folder)
         report.rank = self.output.rank
         report.versions = {
@@ -240,7 +239,7 @@ class Recording:
         if not self._records_all:
             self._follow_window(optimizer, is_done)
         if is_done and self.may_record and os.getpid() == self._process:
-            self._progress.after_step(self.report)
+            self._progress.after_step(self.report, self._report_without_history)
 
     def _follow_window(self, optimizer: events.Optimizer | None, is_done: bool) -> None:
         self._update_rank()

@@ -50,7 +50,7 @@ class Clips:
         self._steps: dict[events.Optimizer, None] = {}
         self._unclipped_after: dict[ClipLine, events.Step | None] = {}
 
-    def note_clip(self, event: events.Clipped) -> None:
+    def on_clipped(self, event: events.Clipped) -> None:
         line = self.lines.get(event.stack)
         if line is None:
             if len(self.lines) >= MOST_LINES:
@@ -69,7 +69,9 @@ class Clips:
         self._waiting[line] = None
         self._unclipped_after[line] = None
 
-    def note_backward(self, backward: events.Backward) -> None:
+    def on_backward(self, backward: events.Backward) -> None:
+        if backward.outer:
+            return
         for line, step in self._unclipped_after.items():
             given = line.latest.parameters
             if step and given and not any(owner in self._steps for each in given for owner in each.owners):
@@ -78,32 +80,45 @@ class Clips:
         self._steps.clear()
         self._backward = backward
 
-    def note_deposit(self, parameters: Sequence[events.Parameter]) -> None:
+    def on_deposited(self, event: events.Deposited) -> None:
         if self.lines:
-            self._unbind(parameters)
-            self._zeroed.difference_update(parameters)
+            self._unbind(event.parameters)
+            self._zeroed.difference_update(event.parameters)
 
-    def note_cleared(self, parameters: Sequence[events.Parameter]) -> None:
+    def on_cleared(self, event: events.Cleared) -> None:
         if self.lines:
-            self._unbind(parameters)
-            self._zeroed.update(parameters)
+            self._unbind(event.parameters)
+            self._zeroed.update(event.parameters)
 
-    def note_changed(self, parameters: Iterable[events.Parameter]) -> None:
-        """These gradients got a value by hand or unseen. Noise or an average over ranks leaves a clip its effect."""
-        self._zeroed.difference_update(parameters)
+    # A gradient may get a value unseen or by hand. Noise or an average over ranks leaves a clip its effect.
 
-    def note_use(self, parameters: Iterable[events.Parameter]) -> None:
+    def on_forgotten(self, event: events.Forgotten) -> None:
+        self._zeroed.difference_update(event.parameters)
+
+    def on_assigned(self, event: events.Assigned) -> None:
+        for _, parameters in event.ingredients:
+            self._note_use(parameter for parameter in parameters if parameter is not event.parameter)
+        self._zeroed.discard(event.parameter)
+
+    def on_hand_update(self, event: events.HandUpdate) -> None:
+        for _, parameters in event.ingredients:
+            self._note_use(parameters)
+
+    def on_read(self, event: events.Read) -> None:
+        self._note_use(event.parameters)
+
+    def _note_use(self, parameters: Iterable[events.Parameter]) -> None:
         """The program has used these gradients itself, as it does where it adds up clipped ones for each sample."""
         if self._bounded_by:
             for line in self._lines_that_bound(parameters):
                 line.has_worked |= not line.latest.were_applied
 
-    def note_unscaled(self, event: events.Unscaled) -> None:
+    def on_unscaled(self, event: events.Unscaled) -> None:
         for line in self._lines_that_bound(event.parameters):
             if not _allows_for_scale(line.latest.bound, event):
                 line.unscaled = event
 
-    def note_step(self, step: events.Step) -> None:
+    def on_step(self, step: events.Step) -> None:
         self._steps[step.optimizer] = None
         if not self.lines:
             return

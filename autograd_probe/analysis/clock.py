@@ -18,6 +18,7 @@ class Clock:
         self._numbers = recorded  # only its start and its step matter
         # Without a range: the index at which each stretch of recorded iterations began, and how many it had missed
         self._stretches = [(0, 0)]
+        self.total = 0  # how many iterations have ended, recorded or not
         # All steps, recorded or not
         self.turns: dict[events.Optimizer, int] = {}  # for each optimizer, the iteration that its latest step ended
         self._by_steps = 0
@@ -31,11 +32,6 @@ class Clock:
         # The serials at which the latest iterations were counted
         self._step_ends: collections.deque[int] = collections.deque(maxlen=RECENT)
         self._round_ends: collections.deque[int] = collections.deque(maxlen=RECENT)
-
-    @property
-    def total(self) -> int:
-        """How many iterations have ended, recorded or not."""
-        return self._by_steps or self.rounds
 
     @property
     def iterations(self) -> int:
@@ -65,7 +61,7 @@ class Clock:
         self.turns[optimizer] = turn
         if turn <= self._by_steps:
             return False
-        self._by_steps = turn
+        self.total = self._by_steps = turn
         return True
 
     def on_step(self, event: events.Step) -> None:
@@ -80,6 +76,7 @@ class Clock:
     def on_hand_update(self, event: events.HandUpdate) -> None:
         if not self._round_is_open:
             self.rounds += 1
+            self.total = self._by_steps or self.rounds
             self._round_ends.append(event.serial)
         self._round_is_open = True
 

@@ -15,8 +15,9 @@ _LEVELS_WITH_SHARES = 2  # each term has its own series, so not every layer gets
 
 
 def history_table(
-    columns: list[Column], loss_names: Mapping[LossRecord, str], rows: Rows, rows_only: bool
+    columns: list[Column], loss_names: Mapping[LossRecord, str], rows: Rows, *, rows_only: bool = False
 ) -> report_data.History:
+    """With `rows_only`, the layers in the rows get no series of their own, which would take most of the time."""
     groups = _Groups(rows, rows_only)
     losses, gradients, updates = [], [], []
     shares: dict[str, list[dict[str, float]]] = collections.defaultdict(lambda: [{} for _ in columns])
@@ -42,30 +43,31 @@ class _Groups:
     """Knows the names under which a parameter counts: its row, and all modules above it or else its own."""
 
     def __init__(self, rows: Rows, rows_only: bool) -> None:
-        self._rows, self._rows_only = rows, rows_only
         self.large = set(rows)  # the rows and the outer modules
         self._row_of = {parameter: row for row, parameters in rows.items() for parameter in parameters}
         self._names: dict[events.Parameter, list[str]] = {}
+        self._rows_only = rows_only
         self._positions: dict[tuple[events.Parameter, ...], dict[str, list[int]]] = {}
 
     def of(self, parameter: events.Parameter) -> list[str]:
+        row = self._row_of.get(parameter.name)
+        if row is None:  # an input that requires grad, of which the report says nothing
+            return []
+        if self._rows_only:
+            return [row]
         if parameter not in self._names:
             names = [module.name for module in reversed(parameter.lineage())] or [parameter.name]
             self.large.update(names[:_LEVELS_WITH_SHARES])
-            if self._rows_only:
-                names = [name for name in names if name in self._rows]
-            if parameter.name in self._row_of:
-                self._names[parameter] = list(dict.fromkeys([*names, self._row_of[parameter.name]]))
-            else:  # an input that requires grad, of which the report says nothing
-                self._names[parameter] = []
+            self._names[parameter] = list(dict.fromkeys([*names, row]))
         return self._names[parameter]
 
     def norms(self, parameters: tuple[events.Parameter, ...], norms: Sequence[float]) -> dict[str, float]:
         """Return the norm of each group, over those of its parameters that were read."""
         groups = self._positions.get(parameters) or self._positions.setdefault(parameters, self._grouped(parameters))
+        norms = list(norms)  # an array would make a new float each time that one is looked at
         if UNREAD in norms:
             groups = {name: [each for each in some if norms[each] != UNREAD] for name, some in groups.items()}
-        norm_at = list(norms).__getitem__  # an array would make a new float for each group
+        norm_at = norms.__getitem__
         return {name: math.hypot(*map(norm_at, positions)) for name, positions in groups.items() if positions}
 
     def _grouped(self, parameters: tuple[events.Parameter, ...]) -> dict[str, list[int]]:

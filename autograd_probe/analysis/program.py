@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 
 from autograd_probe import events
+from autograd_probe.analysis.clips import Clips
 from autograd_probe.analysis.clock import Clock
 from autograd_probe.analysis.digests import Digests
 from autograd_probe.analysis.gaps import Gaps
@@ -35,6 +36,7 @@ class Program:
         self.ledger = Ledger(self.clock, emit)
         self.losses = Losses(self.ledger)
         self.zeros = Zeros()
+        self.clips = Clips()
         self.timeline = Timeline()
         self.history = History(self.clock, self.losses)
         self.modules: dict[events.Module, None] = {}  # only the outermost

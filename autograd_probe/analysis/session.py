@@ -15,7 +15,7 @@ from autograd_probe.analysis.library_loops import LibraryLoops
 from autograd_probe.analysis.program import Program, Target
 from autograd_probe.analysis.rule import NewFlow, Rule
 from autograd_probe.analysis.rules import all_rules
-from autograd_probe.analysis.tables import build_report
+from autograd_probe.analysis.tables import build_report, history_of_rows
 from autograd_probe.report_data import SEVERITIES, Finding, History, Report
 
 SO_FAR = "so far, "
@@ -47,7 +47,7 @@ class Session:
             self._rules[rule_class] = rule_class(program, self._findings, self._rules)
         # Each event goes round in this order, so a rule sees it when the records are already up to date.
         records = (program, program.clock, program.gaps, program.losses, program.ledger, program.timeline)
-        values = (program.memory, program.zeros, program.history)
+        values = (program.memory, program.zeros, program.clips, program.history)
         self._followers = (self, LibraryLoops(), *records, *values, *self._rules.values())
         self._handlers: dict[type, list[Callable[[Any], object]]] = {}
         self._known_flows: weakref.WeakSet[events.Flow] = weakref.WeakSet()
@@ -127,15 +127,13 @@ class Session:
         program = self._program
         return self.losses.fingerprint(), tuple(program.table_limits()), frozenset(program.gaps.not_followed.values())
 
-    def report(self, is_final: bool, rows_of: Callable[[Report], Rows], rows_only: bool = False) -> Report:
-        """`rows_of` gives the rows of a report's flow table, which only the views know.
+    def report(self, findings: list[Finding], samples: list[Column], rows_of: Callable[[Report], Rows]) -> Report:
+        """`rows_of` gives the rows of a report's flow table, which only the views know."""
+        return build_report(self._program, findings, samples, rows_of)
 
-        With `rows_only`, the history has series for those, and none for the layers in them.
-        """
-        return build_report(self._program, self.current_findings(is_final), self.history.columns, rows_of, rows_only)
-
-    def history_of(self, columns: list[Column], rows_of: Callable[[Report], Rows]) -> History:
-        return build_report(self._program, [], columns, rows_of).history
+    def history_of_rows(self, rows: Rows) -> History:
+        """Return the history with a series for each of these rows, and none for the layers in them."""
+        return history_of_rows(self._program, rows)
 
 
 def _method_name(prefix: str, event_type: type) -> str:

@@ -25,7 +25,6 @@ def build_report(
     findings: list[report_data.Finding],
     samples: list[Column],
     rows_of: Callable[[report_data.Report], Rows],
-    rows_only: bool = False,
 ) -> report_data.Report:
     tables = _Tables(program)
     losses = tables.losses()
@@ -46,8 +45,12 @@ def build_report(
         digests=program.digests.entries(),
     )
     if samples:
-        report.history = tables.history(samples, rows_of(report), rows_only)
+        report.history = history_table(samples, tables.loss_names, rows_of(report))
     return report
+
+
+def history_of_rows(program: Program, rows: Rows) -> report_data.History:
+    return history_table(program.history.columns, _Tables(program).loss_names, rows, rows_only=True)
 
 
 def _checked(program: Program) -> list[str]:
@@ -73,7 +76,7 @@ class _Tables:
         for outcome, parameters in self._outcomes:
             for record in (*outcome.terms.finest, *outcome.terms.sums):
                 self._outcomes_of[record].append((outcome, parameters))
-        self._loss_names = loss_names(program.losses.records.values(), self._outcomes_of)
+        self.loss_names = loss_names(program.losses.records.values(), self._outcomes_of)
 
         used = [parameter for _, parameters in self._outcomes for parameter in parameters]
         used += [parameter for optimizer in program.optimizers for parameter in optimizer.parameters]
@@ -106,7 +109,7 @@ class _Tables:
 
     def losses(self) -> list[report_data.Loss]:
         by_name = collections.defaultdict(list)
-        for record, name in self._loss_names.items():
+        for record, name in self.loss_names.items():
             by_name[name].append(record)
         return [self._loss(name, records) for name, records in by_name.items()]
 
@@ -246,7 +249,7 @@ class _Tables:
         return edges
 
     def overlaps(self, losses: list[report_data.Loss]) -> list[report_data.Overlap]:
-        names = self._loss_names
+        names = self.loss_names
         latest_norms = {loss.name: loss.norms for loss in losses}
         overlaps = {}
         for records, (dots, norms) in self._program.losses.products.items():
@@ -266,9 +269,6 @@ class _Tables:
             iteration.first = self._program.clock.number_of(iteration.first)
         return iterations
 
-    def history(self, samples: list[Column], rows: Rows, rows_only: bool) -> report_data.History:
-        return history_table(samples, self._loss_names, rows, rows_only)
-
     def limits(self) -> list[str]:
         program = self._program
         limits = [*program.table_limits(), *program.timeline.limits, *program.memory.limits]
@@ -284,7 +284,7 @@ class _Tables:
         return self._optimizer_names.get(optimizer, optimizer.name)
 
     def _names_of_losses(self, records: Iterable[LossRecord]) -> list[str]:
-        return list(dict.fromkeys(self._loss_names[record] for record in records))
+        return list(dict.fromkeys(self.loss_names[record] for record in records))
 
     def _sorted_names(self, parameters: Iterable[events.Parameter]) -> list[str]:
         return names_of(sorted(parameters, key=self._positions.__getitem__))

@@ -70,6 +70,8 @@ def shorten_path(path: str, columns: int) -> str:
 
 def split_name(name: str, columns: int) -> list[str]:
     """Break a long name into lines, after a separator where there is one."""
+    if width(name) <= columns:
+        return [name.rstrip()]
     lines = []
     start = 0
     while start < len(name):

@@ -3,6 +3,7 @@
 import os
 
 from autograd_probe.render.summary import other_limits, verdict, what_was_checked
+from autograd_probe.render.table import Table, flow_table
 from autograd_probe.render.terminal.finding import finding_lines
 from autograd_probe.render.terminal.flow import flow_blocks, trend_blocks
 from autograd_probe.render.terminal.style import hanging, painter
@@ -16,16 +17,17 @@ def finding_text(finding: Finding, *, colour: bool = False) -> str:
 
 def flow_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
     """Write the formulas and tables. No count of iterations is in them, so a steady loop gives the same text."""
-    return _joined(flow_blocks(report, loss, depth, painter(colour)))
+    return _joined(flow_blocks(report, flow_table(report, loss, depth), loss, depth, painter(colour)))
 
 
 def report_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
     paint = painter(colour)
+    table = flow_table(report, loss, depth)
     return _joined(
         [
             *(finding_lines(finding, paint) for finding in report.findings),
-            *flow_blocks(report, loss, depth, paint),
-            *trend_blocks(report, loss, depth, paint),
+            *flow_blocks(report, table, loss, depth, paint),
+            *trend_blocks(report, table, depth, paint),
             *timeline_blocks(report.timeline, paint),
             [line for limit in other_limits(report) for line in hanging("limit: ", limit)],
             _closing_lines(report),
@@ -33,9 +35,9 @@ def report_text(report: Report, *, colour: bool = False, loss: str | None = None
     )
 
 
-def run_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
+def run_text(report: Report, table: Table, *, colour: bool = False, depth: int | None = None) -> str:
     """Write what a log still lacks when a run ends: the trends and the verdict."""
-    return _joined([*trend_blocks(report, loss, depth, painter(colour)), _closing_lines(report)])
+    return _joined([*trend_blocks(report, table, depth, painter(colour)), _closing_lines(report)])
 
 
 def _closing_lines(report: Report) -> list[str]:

@@ -289,6 +289,14 @@ def test_loss_and_depth_shape_the_log_and_the_files_as_show_does(tmp_path):
     assert done.returncode == 0 and "not saved" not in done.stderr
 
 
+@pytest.mark.parametrize("view", [("--depth", "2"), ("--loss", "late")])
+def test_the_log_has_the_trends_of_the_rows_that_were_asked_for(tmp_path, view):
+    write(tmp_path / "train.py", TWO_TERMS.replace("range(12)", "range(30)"))
+    log = run(*PROBE, "run", *view, "-o", "out.txt", "train.py", folder=tmp_path).stderr
+    trends = [line for line in (tmp_path / "out.txt").read_text().splitlines() if "█" in line]
+    assert len(trends) > 1 and trends == [line for line in log.splitlines() if "█" in line]
+
+
 def test_a_loss_that_never_comes_costs_no_report_and_a_bad_depth_no_run(tmp_path):
     write(tmp_path / "train.py", TWO_TERMS)
     done = run(*PROBE, "run", "-q", "--loss", "lost", "-o", "out.txt", "train.py", folder=tmp_path)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autograd_probe import events
-from autograd_probe.analysis.clips import ClipLine, Clips, Miss
+from autograd_probe.analysis.clips import ClipLine, Miss
 from autograd_probe.analysis.repairs import Advice, Repair
 from autograd_probe.analysis.rule import NewFlow, Rule
 from autograd_probe.analysis.sites import present, site, where_beside
@@ -36,51 +35,14 @@ class IneffectiveClip(Rule):
     rests_on_absence = True
 
     def setup(self) -> None:
-        self._clips = Clips()
         self._has_frozen_parameters = False
 
     def on_new_flow(self, event: NewFlow) -> None:
         self._has_frozen_parameters |= any(share.state == "frozen" for share in event.backward.flow.shares)
 
-    def on_clipped(self, event: events.Clipped) -> None:
-        self._clips.note_clip(event)
-
-    def on_unscaled(self, event: events.Unscaled) -> None:
-        self._clips.note_unscaled(event)
-
-    def on_backward(self, event: events.Backward) -> None:
-        if not event.outer:
-            self._clips.note_backward(event)
-
-    def on_deposited(self, event: events.Deposited) -> None:
-        self._clips.note_deposit(event.parameters)
-
-    def on_cleared(self, event: events.Cleared) -> None:
-        self._clips.note_cleared(event.parameters)
-
-    def on_forgotten(self, event: events.Forgotten) -> None:
-        self._clips.note_changed(event.parameters)
-
-    def on_assigned(self, event: events.Assigned) -> None:
-        self._note_ingredients(event.ingredients, apart_from=event.parameter)
-        self._clips.note_changed([event.parameter])
-
-    def on_read(self, event: events.Read) -> None:
-        self._clips.note_use(event.parameters)
-
-    def on_hand_update(self, event: events.HandUpdate) -> None:
-        self._note_ingredients(event.ingredients)
-
-    def _note_ingredients(self, ingredients: events.Ingredients, apart_from: events.Parameter | None = None) -> None:
-        for _, parameters in ingredients:
-            self._clips.note_use(parameter for parameter in parameters if parameter is not apart_from)
-
-    def on_step(self, event: events.Step) -> None:
-        self._clips.note_step(event)
-
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         shown = set()  # a line may have several callers
-        for stack, line in self._clips.lines.items():
+        for stack, line in self.program.clips.lines.items():
             miss = _worst_miss(line)
             if miss and (stack.shown, miss.kind) not in shown:
                 shown.add((stack.shown, miss.kind))

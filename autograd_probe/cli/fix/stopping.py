@@ -83,4 +83,5 @@ class StoppingRecording(Recording):
 
     def final_report(self) -> Report:
         """Return the report as if the program had ended here. It is plain data, which can be sent."""
-        return self.session.report(is_final=True, rows_of=rows_by_name)
+        session = self.session
+        return session.report(session.current_findings(is_final=True), session.history.columns, rows_by_name)

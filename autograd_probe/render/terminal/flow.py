@@ -15,7 +15,7 @@ from autograd_probe.render.memory import (
 )
 from autograd_probe.render.strings import clean, pad, shorten_path, width
 from autograd_probe.render.summary import table_limits
-from autograd_probe.render.table import Row, Table, flow_table, shown_rows
+from autograd_probe.render.table import Row, Table, shown_rows
 from autograd_probe.render.terminal.grid import GridRow, grid_lines
 from autograd_probe.render.terminal.style import COLUMNS, Paint, hanging
 from autograd_probe.render.trends import loss_trends, row_trends, span_of
@@ -30,8 +30,7 @@ _WIDEST_LAYERS = 38
 _ROOMY = 7  # a table with more columns is likely to take several blocks
 
 
-def flow_blocks(report: Report, loss: str | None, depth: int | None, paint: Paint) -> list[list[str]]:
-    table = flow_table(report, loss, depth)
+def flow_blocks(report: Report, table: Table, loss: str | None, depth: int | None, paint: Paint) -> list[list[str]]:
     if not report.losses:
         return [_saving_lines(report, paint)]
     rows = shown_rows(table, depth)
@@ -46,10 +45,9 @@ def flow_blocks(report: Report, loss: str | None, depth: int | None, paint: Pain
     ]
 
 
-def trend_blocks(report: Report, loss: str | None, depth: int | None, paint: Paint) -> list[list[str]]:
+def trend_blocks(report: Report, table: Table, depth: int | None, paint: Paint) -> list[list[str]]:
     if not report.history.iterations:
         return []
-    table = flow_table(report, loss, depth)
     losses = [GridRow(name, [(text, "plain") for text in cells]) for name, *cells in loss_trends(report, table)]
     rows = [
         GridRow(name, [(text, "plain") for text in (*cells, ratio)])
