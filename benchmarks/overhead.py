@@ -75,9 +75,10 @@ def after_first(step, steps):
 
 def with_cost_of_values(step, steps):
     """The plain time, plus all that the probe saves without its checks on values and its history."""
+    plain = PLAIN(step, steps // 2)  # half comes before each probe, so that neither finds the caches warmer
     with without_values():
         without = WITH_NEW_LOG(step, steps)
-    plain = PLAIN(step, steps)  # between the two, so that the first can't warm the caches for the second
+    plain += PLAIN(step, steps - steps // 2)
     return plain + WITH_NEW_LOG(step, steps) - without
 
 

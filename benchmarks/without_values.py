@@ -5,7 +5,7 @@ import math
 from unittest import mock
 
 from autograd_probe import recording
-from autograd_probe.analysis import session
+from autograd_probe.analysis import program, session
 from autograd_probe.analysis.history import History as HistoryRecord
 from autograd_probe.analysis.rules import all_rules
 from autograd_probe.capture import assembly
@@ -34,6 +34,7 @@ VALUE_CODES = {
     "uneven-gradient",
     "zero-gradient",
 }
+HANDLER_POSITIONS = {}  # a session with fewer rules can't use the cache of the others
 
 
 def nothing(*_):
@@ -47,8 +48,12 @@ def without_values():
     replacements = [
         (assembly, "CHECKS", [check for check in CHECKS if check not in VALUE_CHECKS]),
         (session, "all_rules", lambda: other_rules),
-        (session, "_HANDLER_POSITIONS", _HANDLER_POSITIONS),
+        (session, "_HANDLER_POSITIONS", HANDLER_POSITIONS),
+        (program, "Clips", object),
         (Sampling, "follow_clock", nothing),
+        (Sampling, "go_to", nothing),
+        (Sampling, "is_due_for", nothing),
+        (Sampling, "is_due_for", nothing),
         (SummandValues, "note", nothing),
         (HistoryRecord, "on_step", nothing),
         (op_records, "suspicion_of", nothing),
@@ -59,6 +64,3 @@ def without_values():
         for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield
-
-
-_HANDLER_POSITIONS = {}  # sessions with fewer rules can't share the cache of the others

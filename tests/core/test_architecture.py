@@ -133,7 +133,8 @@ def test_a_part_is_given_a_few_other_parts_and_never_the_recorder():
 def test_each_check_is_registered():
     files = [path for path in FILES if path.parent.name == "checks"]
     classes = [node for path in files for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
-    written = [node.name for node in classes if "Check" in map(ast.unparse, node.bases)]
+    bases = {"Check", "SampledCheck"}
+    written = {node.name for node in classes if bases.intersection(map(ast.unparse, node.bases))} - bases
     assert sorted(written) == sorted(check.__name__ for check in CHECKS)
 
 

@@ -43,3 +43,14 @@ class Check(Part):
 
     def after_error(self, error: Exception, failed: RunningBackward | RunningOp | None) -> None:
         """A backward or an operation has raised, or with None, the running DistributedDataParallel model itself."""
+
+
+class SampledCheck(Check):
+    """It rests between samples: no backward, step or end of an iteration calls it, unless one such check is busy.
+
+    The rest ends with a sampled iteration, a sampled step, or a step that finds a gradient on a frozen parameter.
+    """
+
+    def is_busy(self) -> bool:
+        """Whether it follows a suspect, or awaits the end of a step. This is asked at the end of an iteration."""
+        return False

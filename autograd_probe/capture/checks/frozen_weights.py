@@ -5,29 +5,30 @@ from __future__ import annotations
 import collections
 
 from autograd_probe import events
-from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.check import SampledCheck
 from autograd_probe.capture.checks.step_changes import Compared, Comparison
 from autograd_probe.capture.state.readout import Readout
 from autograd_probe.capture.state.running import Update
-from autograd_probe.capture.state.sampling import LONGEST_SUSPICION, Sampling
+from autograd_probe.capture.state.sampling import LONGEST_SUSPICION
 from autograd_probe.source.lines import Stack
 
 
-class FrozenWeights(Check):
+class FrozenWeights(SampledCheck):
     readout: Readout
-    sampling: Sampling
 
     def setup(self) -> None:
         self._compared: collections.Counter[events.Parameter] = collections.Counter()  # in how many steps
         self._reported: set[events.Parameter] = set()
         self._running: dict[events.Optimizer, Comparison] = {}
 
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
     def before_step(self, update: Update) -> None:
         step = update.event
         if not step.idle_frozen or step.skipped:
             return
-        is_due = self.sampling.is_due_for(step.optimizer)
-        wanted = {each for each in step.idle_frozen if is_due or self._compared[each] < LONGEST_SUSPICION}
+        wanted = {each for each in step.idle_frozen if update.is_sampled or self._compared[each] < LONGEST_SUSPICION}
         wanted -= self._reported
         self._compared.update(wanted)
         self._running[step.optimizer] = Comparison(update, wanted, self.readout)

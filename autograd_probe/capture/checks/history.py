@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autograd_probe import events
-from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.check import SampledCheck
 from autograd_probe.capture.checks.term_values import TermValues, values_of
 from autograd_probe.capture.checks.unchanged_weights import UnchangedWeights, rate_of
 from autograd_probe.capture.internals.scalers import grad_scale_of
@@ -20,10 +20,12 @@ from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.readout import Magnitude, Norms, Readout
 from autograd_probe.capture.state.running import RunningBackward, Update
 from autograd_probe.capture.state.sampling import Sampling
+from autograd_probe.capture.state.small_tensors import Group, SmallTensors, groups_of
 from autograd_probe.capture.state.weight_samples import Movements, WeightSample
 from autograd_probe.capture.tracking.finite_values import FiniteValues
 
 _dtype_of = operator.attrgetter("dtype")
+_Tensors = Sequence[Tensor | None]
 
 
 class _Before(NamedTuple):
@@ -31,12 +33,13 @@ class _Before(NamedTuple):
 
     step: events.Step
     totals: dict[object, Any]  # of the terms
-    gradients: Norms
+    gradients: Norms  # those of the small ones are filled in after the step
     scale: Magnitude | None  # a fused optimizer unscales the gradients itself
-    weights: WeightSample
+    small: SmallTensors
+    others: WeightSample | None  # of the weights that are not among those
 
 
-class History(Check):
+class History(SampledCheck):
     terms: TermValues
     readout: Readout
     sampling: Sampling
@@ -45,9 +48,13 @@ class History(Check):
 
     def setup(self) -> None:
         self._before: dict[events.Optimizer, _Before] = {}  # for each sampled step in progress
+        self._groups: dict[events.Optimizer, tuple[int, list[Group]]] = {}  # with the number of its weights
         self._updated_by_hand: set[events.Parameter] = set()
         self._after_backward: dict[events.Parameter, tuple[Norms, WeightSample]] = {}  # for those
         self.followers: list[Callable[[list[Leaf], list[float | None]], None]] = []  # they get each sample's norms
+
+    def is_busy(self) -> bool:
+        return bool(self._before)
 
     def before_step(self, update: Update) -> None:
         step = update.event
@@ -55,16 +62,30 @@ class History(Check):
         if step.again:  # the first evaluation of a closure speaks for the step
             return
         self._before.pop(step.optimizer, None)
-        if not self.sampling.is_due_for(step.optimizer):
+        if not update.is_sampled:
             return
         if step.skipped or not update.tensors:  # the overflow for which a scaler skips a step is no divergence
             self.readout.later(self._emit, step, totals, (), Norms(0), None, Movements(0))
             return
         step.rate = max(map(rate_of, update.optimizer.param_groups))
-        gradients = self.readout.norms(_without_flat_shards(update.grads, update))
-        scale = self.readout.number(grad_scale_of(update.optimizer))
-        weights = WeightSample(_without_flat_shards(update.tensors, update))
-        self._before[step.optimizer] = _Before(step, totals, gradients, scale, weights)
+        grads, weights = _without_flat_shards(update)
+        small = self._small_ones(step.optimizer, grads, weights)
+        gradients, others = Norms(len(grads)), None
+        if small.count < len(grads):
+            gradients, others = self.readout.norms(small.others(grads)), WeightSample(small.others(weights))
+        factor = grad_scale_of(update.optimizer)
+        scale = None if factor is None else self.readout.number(factor)
+        self._before[step.optimizer] = _Before(step, totals, gradients, scale, small, others)
+
+    def _small_ones(self, optimizer: events.Optimizer, grads: _Tensors, weights: _Tensors) -> SmallTensors:
+        """Sorting the weights by form takes as long as reading them, so it is done again only if they have changed."""
+        count, groups = self._groups.pop(optimizer, (None, []))
+        if count != len(weights):
+            groups = groups_of(weights)
+        small = SmallTensors(groups, grads, weights)
+        if not small.has_left_out:
+            self._groups[optimizer] = len(weights), groups
+        return small
 
     def after_step(self, update: Update) -> None:
         if any(step.optimizer is update.optimizer for step in self.thread.steps):  # it calls its closure again
@@ -72,16 +93,18 @@ class History(Check):
         before = self._before.pop(update.event.optimizer, None)
         if before is None:
             return
-        step = before.step
-        has_same_parameters = list(update.event.parameters) == list(step.parameters)
-        if has_same_parameters:
-            movements = before.weights.movements(_without_flat_shards(update.tensors, update), self.readout)
+        step, totals, gradients, scale, small, others = before
+        has_same_parameters = update.event is step or list(update.event.parameters) == list(step.parameters)
+        weights: _Tensors = update.tensors if has_same_parameters else [None] * len(step.parameters)
+        if others is not None and has_same_parameters:
+            movements = others.movements(small.others(_without_flat_shards(update)[1]), self.readout)
         else:
-            movements = Movements(len(step.parameters))
-        self.readout.later(self._emit, step, before.totals, step.parameters, before.gradients, before.scale, movements)
-        self.readout.later(self._judge_step, step, before.gradients, movements, list(map(_dtype_of, update.tensors)))
+            movements = Movements(len(weights))
+        small.read(weights, gradients, movements)
+        self.readout.later(self._emit, step, totals, step.parameters, gradients, scale, movements)
+        self.readout.later(self._judge_step, step, gradients, movements, list(map(_dtype_of, update.tensors)))
         if has_same_parameters:
-            self.readout.later(self._tell_followers, update.leaves, before.gradients)
+            self.readout.later(self._tell_followers, update.leaves, gradients)
 
     def _tell_followers(self, leaves: list[Leaf], gradients: Norms) -> None:
         for follow in self.followers:
@@ -155,8 +178,9 @@ class History(Check):
         self.context.emit(events.Sample(update, values_of(totals), parameters, norms, *movements.estimates()))
 
 
-def _without_flat_shards(tensors: list[Tensor], update: Update) -> Sequence[Tensor | None]:
-    """Leave out those that belong to a flat shard of FSDP's, since their norms are only one rank's."""
+def _without_flat_shards(update: Update) -> tuple[_Tensors, _Tensors]:
+    """Return the gradients and the weights, with None for a flat shard of FSDP's, whose norm is only one rank's."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return tensors
-    return [None if is_flat_shard(weight) else each for weight, each in zip(update.tensors, tensors, strict=True)]
+        return update.grads, update.tensors
+    weights = [None if is_flat_shard(weight) else weight for weight in update.tensors]
+    return [None if weight is None else grad for weight, grad in zip(weights, update.grads, strict=False)], weights

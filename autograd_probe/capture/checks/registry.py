@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import Tensor
 
 from autograd_probe import events
@@ -28,7 +30,7 @@ from autograd_probe.capture.checks import (
     untracked_writes,
     zero_gradients,
 )
-from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.check import Check, SampledCheck
 from autograd_probe.capture.checks.exhaustion import Exhaustion
 from autograd_probe.capture.internals.allocations import is_out_of_memory
 from autograd_probe.capture.state.context import is_explained
@@ -63,6 +65,17 @@ CHECKS: list[type[Check]] = [
 ]
 
 
+class _Callees:
+    """Some checks, by the moments of an iteration at which they have work to do."""
+
+    def __init__(self, checks: list[Check]) -> None:
+        self.before_backward = [each for each in checks if type(each).before_backward is not Check.before_backward]
+        self.after_backward = [each for each in checks if type(each).after_backward is not Check.after_backward]
+        self.before_step = [each for each in checks if type(each).before_step is not Check.before_step]
+        self.after_step = [each for each in checks if type(each).after_step is not Check.after_step]
+        self.end_iteration = [each for each in checks if type(each).end_iteration is not Check.end_iteration]
+
+
 class Checks(Part):
     """Calls each check in turn, and has a device answer their questions. `Check` says what the moments mean."""
 
@@ -71,12 +84,27 @@ class Checks(Part):
     exhaustion: Exhaustion
 
     def setup(self) -> None:
-        self.members: list[Check] = []  # the recorder builds one for each entry of CHECKS
+        self.members: list[Check] = []
+        self._all = _Callees([])
+        self._callees = self._all  # or `_between_samples`
+
+    def enlist(self, members: list[Check]) -> None:
+        """The recorder builds one for each entry of CHECKS."""
+        self.members = members
+        self._all = self._callees = _Callees(members)
+
+    @functools.cached_property
+    def _between_samples(self) -> _Callees:
+        return _Callees([check for check in self.members if not isinstance(check, SampledCheck)])
 
     def before_backward(self, backward: RunningBackward) -> None:
-        if not self.thread.steps:  # a closure's further backwards belong to the iteration of its first
+        if self.sampling.reads_losses or self.context.is_measuring:
+            self._callees = self._all
+        if self._callees is not self._all:
+            self.sampling.rested_in = self.sampling.iteration
+        elif not self.thread.steps:  # a closure's further backwards belong to the iteration of its first
             self.sampling.follow_clock()
-        for check in self.members:
+        for check in self._callees.before_backward:
             check.before_backward(backward)
 
     def before_unrecorded_backward(self, backward: RunningBackward) -> None:
@@ -84,18 +112,20 @@ class Checks(Part):
             check.before_unrecorded_backward(backward)
 
     def after_backward(self, backward: RunningBackward) -> None:
-        for check in self.members:
+        for check in self._callees.after_backward:
             check.after_backward(backward)
         self.readout.launch()  # clipping is about to change the gradients unseen
 
     def before_step(self, update: Update) -> None:
-        for check in self.members:
+        if update.is_sampled or update.event.idle_frozen:
+            self._callees = self._all
+        for check in self._callees.before_step:
             check.before_step(update)
         self.readout.launch()  # the step is about to change the weights
         self.readout.fetch_once_an_iteration()
 
     def after_step(self, update: Update) -> None:
-        for check in self.members:
+        for check in self._callees.after_step:
             check.after_step(update)
 
     def after_hand_update(self, update: events.HandUpdate, value: Tensor) -> None:
@@ -110,11 +140,20 @@ class Checks(Part):
         """Get the answers that are still open, since a report is about to be made."""
         self.readout.fetch()
 
-    def end_iteration(self) -> None:
-        for check in self.members:
+    def end_iteration(self, counted: int) -> None:
+        self.sampling.go_to(counted)
+        for check in self._callees.end_iteration:
             check.end_iteration()
         self.readout.end_iteration()
-        self.sampling.follow_clock()
+        if self._callees is self._all and not self.sampling.reads_losses:
+            self._rest_until_next_sample()
+
+    def _rest_until_next_sample(self) -> None:
+        """Leave out the sampled checks, unless one is busy, or a device's answer may yet give it a suspect."""
+        if self.context.is_measuring or self.context.backwards or self.readout.has_open_questions():
+            return
+        if not any(check.is_busy() for check in self.members if isinstance(check, SampledCheck)):
+            self._callees = self._between_samples
 
     @guarded
     def end_block(self) -> None:

@@ -16,7 +16,6 @@ from autograd_probe.capture.state.fingerprints import Fingerprint, difference, f
 from autograd_probe.capture.state.provenance import Leaf
 from autograd_probe.capture.state.readout import Magnitude, Readout
 from autograd_probe.capture.state.running import RunningBackward, Update
-from autograd_probe.capture.state.sampling import Sampling
 from autograd_probe.source.lines import Stack
 
 _CHANGED_ASLEEP = 'it changed in iterations that steps="auto" did not record; leave that option out to see them'
@@ -25,7 +24,6 @@ _CHANGED_ASLEEP = 'it changed in iterations that steps="auto" did not record; le
 class RestoredWeights(Check):
     readout: Readout
     names: Names
-    sampling: Sampling
 
     def setup(self) -> None:
         self._known_flows: weakref.WeakSet[events.Flow] = weakref.WeakSet()
@@ -39,7 +37,7 @@ class RestoredWeights(Check):
             self._waiting.update(leaf for leaf in backward.leaves if leaf.is_parameter and leaf not in self._first)
 
     def before_step(self, update: Update) -> None:
-        if self._first and self.context.may_sleep and self.sampling.is_due_for(update.event.optimizer):
+        if self._first and self.context.may_sleep and update.is_sampled:
             self._look_for_unseen_changes()
         unowned = []
         fingerprint_once = functools.cache(fingerprint)  # a whole model may lie in one flat storage

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from autograd_probe import events
-from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.check import SampledCheck
 from autograd_probe.capture.internals.derivatives import is_plain_addition
 from autograd_probe.capture.internals.tensors import unnoticed
 from autograd_probe.capture.state.numbers import all_numbers_of
@@ -57,7 +57,7 @@ class _Total:
     value: float | None
 
 
-class TermValues(Check):
+class TermValues(SampledCheck):
     summands: SummandValues
     readout: Readout
     sampling: Sampling
@@ -80,6 +80,8 @@ class TermValues(Check):
         if not self.sampling.reads_losses:
             self._is_whole = False
             return
+        if self.sampling.rested_in == self.sampling.iteration:  # a new probe came between two backwards
+            self._is_whole = False
         questions: dict[int, list[Question]] = collections.defaultdict(list)
         roots = zip(
             backward.plan.addends, backward.graph.roots, arguments.outputs, arguments.grad_outputs, strict=False
@@ -169,6 +171,9 @@ class TermValues(Check):
             self._is_whole = True
             self._totals = {}
         return totals
+
+    def is_busy(self) -> bool:
+        return bool(self._backwards or self._totals)
 
     def end_iteration(self) -> None:
         if not self.sampling.reads_losses:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from autograd_probe import events
-from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.check import SampledCheck
 from autograd_probe.capture.checks.step_changes import Comparison
 from autograd_probe.capture.internals.code import is_torchs
 from autograd_probe.capture.state.readout import Magnitude, Readout
 from autograd_probe.capture.state.running import Update
-from autograd_probe.capture.state.sampling import LONGEST_SUSPICION, Sampling
+from autograd_probe.capture.state.sampling import LONGEST_SUSPICION
 
 NOISE = 4  # times the dtype's epsilon: a gradient that small beside its layer's others is what is left of a zero
 
@@ -29,15 +29,17 @@ class _Suspect:
     steps: int = 0  # in which it was compared
 
 
-class UnchangedWeights(Check):
+class UnchangedWeights(SampledCheck):
     readout: Readout
-    sampling: Sampling
 
     def setup(self) -> None:
         self._moving: set[events.Parameter] = set()  # they have been seen to change
         self._training: set[events.Optimizer] = set()  # they have been seen to change some weight
         self._suspects: dict[events.Parameter, _Suspect] = {}
         self._running: dict[events.Optimizer, Comparison] = {}
+
+    def is_busy(self) -> bool:
+        return bool(self._suspects or self._running)
 
     def note_sample(
         self, step: events.Step, gradients: Sequence[float | None], changes: Sequence[float | None]
@@ -66,7 +68,7 @@ class UnchangedWeights(Check):
             self._clear_full_precision(update)
         if not self._suspects or step.skipped or isinstance(update.optimizer, torch.optim.LBFGS):
             return  # a line search may well end where it began
-        is_due = self.sampling.is_due_for(step.optimizer)
+        is_due = update.is_sampled
         wanted = {each for each, suspect in self._suspects.items() if is_due or suspect.steps < LONGEST_SUSPICION}
         if wanted:
             self._running[step.optimizer] = Comparison(update, wanted, self.readout)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from autograd_probe import events
-from autograd_probe.capture.checks.check import Check
+from autograd_probe.capture.checks.check import SampledCheck
 from autograd_probe.capture.checks.history import History
 from autograd_probe.capture.checks.zero_origins import Trace, causes_of_zeros
 from autograd_probe.capture.checks.zero_traces import ZeroTraces
@@ -44,7 +44,7 @@ class _Suspect:
     is_traced_in: int = -1
 
 
-class ZeroGradients(Check):
+class ZeroGradients(SampledCheck):
     readout: Readout
     sampling: Sampling
     traces: ZeroTraces
@@ -65,6 +65,9 @@ class ZeroGradients(Check):
         if earlier.sampling.iteration <= 1:  # the program enters a new probe for each step
             self._cleared = earlier._cleared
 
+    def is_busy(self) -> bool:
+        return bool(self._followed)
+
     # Reading the gradients
 
     def after_backward(self, backward: RunningBackward) -> None:
@@ -80,7 +83,7 @@ class ZeroGradients(Check):
 
     def before_step(self, update: Update) -> None:
         """Some gradients get into `.grad` only after the backward, or leave it before that ends."""
-        is_due = self.sampling.is_due_for(update.event.optimizer)
+        is_due = update.is_sampled
         if (is_due or self._followed) and not update.event.skipped and self._has_open(update.leaves):
             pairs = zip(update.leaves, update.grads, strict=True)
             self._ask(update.leaves, [None if leaf in self._asked else grad for leaf, grad in pairs], is_due)

@@ -60,10 +60,10 @@ class IterationEnds(Part):
         """Of nested probes, the outermost that records sets the pace."""
         for sink in self.context.listeners():
             if sink.is_recording:
-                count = id(sink), sink.iterations
-                if count != self._latest:
-                    self._latest = count
-                    self.checks.end_iteration()
+                counted = sink.iterations
+                if (id(sink), counted) != self._latest:
+                    self._latest = id(sink), counted
+                    self.checks.end_iteration(counted)
                 return
 
     def _tell_sinks(self, optimizer: events.Optimizer | None, is_done: bool) -> None:

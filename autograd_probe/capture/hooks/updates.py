@@ -58,8 +58,10 @@ class Updates(Part):
         if not all(map(_requires_grad, tensors)):
             event.idle_frozen = self._idle_frozen(event.parameters, tensors)
         self._note_scaler(event, found_inf_of(step.optimizer), is_skipped)
-        update = Update(step.optimizer, event, tensors, leaves, [grad for grad in found if grad is not None])
         self.context.emit(event)
+        is_sampled = self.checks.sampling.is_due_for(record)  # only now have the sinks counted the step
+        grads = [grad for grad in found if grad is not None]
+        update = Update(step.optimizer, event, tensors, leaves, grads, is_sampled)
         self.checks.before_step(update)
         step.is_announced = True
         if not event.skipped:

@@ -10,7 +10,7 @@ import collections
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,8 +25,18 @@ _PLAIN_TYPES = frozenset({Tensor, Parameter})
 _gradient_kind_of = operator.attrgetter("is_cpu", "layout", "requires_grad", "dtype")
 _PLAIN_GRADIENT_KINDS = frozenset((True, torch.strided, False, dtype) for dtype in _FLOATS)
 _form_of = operator.attrgetter("is_cpu", "dtype", "shape")
-_Form = tuple[bool, torch.dtype, torch.Size]
-_Positions = Mapping[object, list[int]]
+_Key = TypeVar("_Key")
+
+
+class Form(NamedTuple):
+    is_cpu: bool
+    dtype: torch.dtype
+    shape: torch.Size
+
+    @property
+    def float_bytes(self) -> int:
+        """It is 0 for anything but floats on the CPU."""
+        return self.shape.numel() * self.dtype.itemsize if self.is_cpu and self.dtype in _FLOATS else 0
 
 
 class Batch(NamedTuple):
@@ -69,7 +79,7 @@ def all_numbers_of(tensor: Tensor | None) -> Tensor | None:
 
 def numbers_of_each(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """As `numbers_of`, for all gradients or weights of a model."""
-    if _plain_positions(tensors) is None:
+    if plain_positions(tensors) is None:
         return list(map(numbers_of, tensors))
     return _without_history(tensors)
 
@@ -80,7 +90,7 @@ def batches_of(tensors: Sequence[Tensor | None], *, dense_only: bool = False) ->
     A batch has one dtype and device, and on the CPU one shape.
     """
     found: Sequence[Any] = tensors
-    positions = _plain_positions(tensors)
+    positions: Mapping[Any, list[int]] | None = plain_positions(tensors)
     if positions is None:
         if dense_only:
             found = [None if each is None or each.layout is not torch.strided else each for each in tensors]
@@ -89,7 +99,7 @@ def batches_of(tensors: Sequence[Tensor | None], *, dense_only: bool = False) ->
     return {key: Batch(some, list(map(found.__getitem__, some))) for key, some in positions.items()}
 
 
-def _positions_by_key(keys: Iterable[object]) -> _Positions:
+def _positions_by_key(keys: Iterable[_Key | None]) -> Mapping[_Key, list[int]]:
     positions = collections.defaultdict(list)
     for position, key in enumerate(keys):
         if key is not None:
@@ -107,7 +117,7 @@ def _without_history(tensors: Sequence[Any]) -> list[Tensor]:
     return [tensor.detach() if tensor.requires_grad or type(tensor) is Parameter else tensor for tensor in tensors]
 
 
-def _plain_positions(tensors: Sequence[Any]) -> _Positions | None:
+def plain_positions(tensors: Sequence[Any]) -> Mapping[Form, list[int]] | None:
     """If each is a dense tensor of floats on the CPU that fills its storage, return their positions by form.
 
     Asking all at once saves most of the time.
@@ -122,11 +132,20 @@ def _plain_positions(tensors: Sequence[Any]) -> _Positions | None:
         return None
 
 
+def may_all_have(form: Form, tensors: Sequence[Any]) -> bool:
+    """Whether the first has that form, and each fills as much memory. Read them only by a call that compares shapes.
+
+    Like such a call, it raises for one that is sparse or has no storage.
+    """
+    sizes = [form.float_bytes] * len(tensors)
+    are_plain = _PLAIN_TYPES.issuperset(map(type, tensors))
+    return are_plain and _form_of(tensors[0]) == form and _fill_their_storages(tensors, sizes)
+
+
 @functools.lru_cache(maxsize=8)  # a model's gradients and weights have the same forms at each step
-def _positions_and_sizes(forms: tuple[_Form, ...]) -> tuple[_Positions, list[int]]:
-    """A size is in bytes, and is 0 for anything but floats on the CPU."""
-    sizes = [shape.numel() * dtype.itemsize if is_cpu and dtype in _FLOATS else 0 for is_cpu, dtype, shape in forms]
-    return _positions_by_key(forms), sizes
+def _positions_and_sizes(found: tuple[tuple[Any, ...], ...]) -> tuple[Mapping[Form, list[int]], list[int]]:
+    forms = list(map(Form._make, found))
+    return _positions_by_key(forms), [form.float_bytes for form in forms]
 
 
 def _fill_their_storages(tensors: Sequence[Tensor], sizes: list[int]) -> bool:

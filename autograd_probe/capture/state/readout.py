@@ -283,8 +283,11 @@ class Readout(Part):
         finally:
             self._is_calling_back = False
 
+    def has_open_questions(self) -> bool:
+        return bool(self._callbacks or self._launched or self._held)
+
     def fetch_once_an_iteration(self) -> None:
-        if not self._has_waited and (self._callbacks or self._launched or self._held):
+        if not self._has_waited and self.has_open_questions():
             self.fetch()
 
     def end_iteration(self) -> None:

@@ -100,6 +100,7 @@ class Update(NamedTuple):
     tensors: list[Tensor]
     leaves: list[Leaf]
     grads: list[Tensor]
+    is_sampled: bool  # values are read around this step
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 
 from autograd_probe import events
 from autograd_probe.capture.state.part import Part, guarded
@@ -36,22 +37,19 @@ class Turns:
     def __init__(self) -> None:
         self._taken = 0
         self._latest = -1
-        self._next = 0  # the sample after the latest
+        self.gap = range(0)  # the iterations from its latest sample to its next, in which it takes none
         self.asked = -1  # the latest iteration in which it had a turn
-
-    def would_take(self, iteration: int) -> bool:
-        return self._taken < ALWAYS or not self._latest < iteration < self._next
 
     def take(self, iteration: int) -> bool:
         """Return whether its turn in that iteration is sampled. The answer stays the same throughout the iteration."""
         self.asked = iteration
-        if iteration == self._latest:
-            return True
-        if not self.would_take(iteration):
+        if iteration in self.gap:
             return False
-        self._taken += 1
-        self._latest = iteration
-        self._next = next_sample(iteration)
+        if iteration != self._latest:
+            self._latest = iteration
+            self._taken += 1
+            if self._taken >= ALWAYS:
+                self.gap = range(iteration + 1, next_sample(iteration))
         return True
 
 
@@ -63,20 +61,25 @@ class Sampling(Part):
         self.reads_losses = True  # the step that follows the forward in progress may be sampled
         self._given_up: int | None = None  # the iteration in which no more losses are read
         self.iteration = 0  # the number of the one in progress
-        self._turns: dict[events.Optimizer | None, Turns] = {}
+        self.rested_in: int | None = None  # the latest iteration with a backward that the sampled checks did not see
+        self._of_iterations = Turns()
+        self._of_optimizers: dict[events.Optimizer, Turns] = collections.defaultdict(Turns)
 
     def is_due_for(self, optimizer: events.Optimizer) -> bool:
-        """Whether the step that is running is sampled.
+        """Whether the step that is running is sampled. Checks find the answer in `Update.is_sampled`.
 
-        Checks of a step ask this, since `is_due` may never coincide with an optimizer that steps only now and then.
+        Steps have their own turns, since `is_due` may never coincide with an optimizer that steps only now and then.
         """
-        return self._take(optimizer, max(self._counted() - 1, 0))
+        return self._of_optimizers[optimizer].take((self._counted() or 1) - 1)
 
     def follow_clock(self) -> None:
-        """An iteration has ended, or a backward begins, perhaps after iterations that were not recorded."""
-        self.iteration = self._counted()
-        self.is_due = self._take(None, self.iteration)
-        self.reads_losses = self._given_up != self.iteration and (self.is_due or self._is_other_optimizer_due())
+        """A backward begins, or the recording goes on after iterations that it has left out."""
+        self.go_to(self._counted())
+
+    def go_to(self, iteration: int) -> None:
+        self.iteration = iteration
+        self.is_due = self._of_iterations.take(iteration)
+        self.reads_losses = self._given_up != iteration and (self.is_due or self._is_other_optimizer_due())
 
     def give_up_losses(self) -> None:
         """Read no more losses in this iteration, which may never end."""
@@ -86,14 +89,10 @@ class Sampling(Part):
     def _is_other_optimizer_due(self) -> bool:
         """An iteration is counted at its first step, and other optimizers may still have a sampled turn in it."""
         counted = self.iteration - 1
-        active = (turns for turns in self._turns.values() if counted - LONGEST_GAP <= turns.asked < counted)
-        return any(turns.would_take(counted) for turns in active)
-
-    def _take(self, subject: events.Optimizer | None, iteration: int) -> bool:
-        turns = self._turns.get(subject)
-        if turns is None:
-            turns = self._turns[subject] = Turns()
-        return turns.take(iteration)
+        for turns in self._of_optimizers.values():
+            if counted - LONGEST_GAP <= turns.asked < counted and counted not in turns.gap:
+                return True
+        return False
 
     def _counted(self) -> int:
         """Of nested probes, the outermost that records sets the pace."""
@@ -105,6 +104,7 @@ class Sampling(Part):
     @guarded
     def start_over(self) -> None:
         """A new probe has come, whose first iterations are sampled too."""
-        self._turns.clear()
+        self._of_iterations = Turns()
+        self._of_optimizers.clear()
         self._given_up = None
         self.is_due = self.reads_losses = True

@@ -19,6 +19,11 @@ MOST_IN_ALL = 2**22  # unless that leaves a weight less than the fewest
 FEWEST_MOVED = 5  # if fewer elements make up the change in a sample, chance decides its size
 
 
+def sample_length(count: int) -> int:
+    """Return how many elements are sampled of each of so many weights."""
+    return min(max(MOST_IN_ALL // max(count, 1), FEWEST), MOST)
+
+
 class _Part(NamedTuple):
     """About a sample that is not the whole weight."""
 
@@ -68,7 +73,7 @@ class WeightSample:
     """A copy of some elements of each weight. On a device, that takes one operation for each dtype."""
 
     def __init__(self, weights: Sequence[Tensor | None]) -> None:
-        self._length = min(max(MOST_IN_ALL // max(len(weights), 1), FEWEST), MOST)
+        self._length = sample_length(len(weights))
         self._copies = self._copied(weights)
 
     def movements(self, weights: Sequence[Tensor | None], readout: Readout) -> Movements:
