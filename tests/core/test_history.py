@@ -49,6 +49,25 @@ def test_the_samples_are_true(run, model):
         assert values == pytest.approx(outcome.variables["truth"][iteration], rel=0.04)
 
 
+def test_a_loss_whose_step_was_not_recorded_is_not_added_to_a_later_one(run):
+    source = """
+        often, rarely = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
+        first, second, truth = torch.optim.SGD([often], lr=0.01), torch.optim.SGD([rarely], lr=0.01), []
+        for step in range(40):
+            first.zero_grad(); second.zero_grad()
+            loss = (often + rarely).square().sum()
+            loss.backward(); truth.append(loss.item())
+            first.step()
+            if step % 7 == 0:
+                second.step()
+    """
+    outcome = run(source, steps=range(3, 40, 4))
+    history = outcome.report.history
+    values = dict(zip(history.iterations, history.losses["loss"], strict=True))
+    for iteration in 3, 7, 11, 15:
+        assert values[iteration] == pytest.approx(outcome.variables["truth"][iteration], rel=1e-4)
+
+
 def test_a_long_history_is_bounded_and_spread(run, monkeypatch):
     monkeypatch.setattr("autograd_probe.analysis.history.MOST_COLUMNS", 12)
     iterations = run(training(steps=400)).report.history.iterations

@@ -65,6 +65,7 @@ class TermValues(SampledCheck):
     def setup(self) -> None:
         # These are about the backwards since the latest step.
         self._backwards = 0
+        self._iteration = 0
         self._is_whole = True
         self._totals: dict[object, _Total] = {}
         self._running: list[_Loss] = []
@@ -74,6 +75,9 @@ class TermValues(SampledCheck):
         if backward.outer is not None:
             return
         self._running = []
+        if self._backwards and self._iteration != self.sampling.iteration:  # `steps=` has left out their step
+            self.take()
+        self._iteration = self.sampling.iteration
         self._backwards += 1
         if self._backwards > MOST_BACKWARDS:
             self.sampling.give_up_losses()
