@@ -53,7 +53,6 @@ def without_values():
         (Sampling, "follow_clock", nothing),
         (Sampling, "go_to", nothing),
         (Sampling, "is_due_for", nothing),
-        (Sampling, "is_due_for", nothing),
         (SummandValues, "note", nothing),
         (HistoryRecord, "on_step", nothing),
         (op_records, "suspicion_of", nothing),
