@@ -17,7 +17,7 @@ class Assembly:
 
     def __init__(self, context: Context) -> None:
         self._built: dict[type, Any] = {Context: context}
-        self[Checks].enlist([self[check] for check in CHECKS])
+        self[Checks].members = [self[check] for check in CHECKS]
         context.mode = Mode(self[Calls])
 
     def __getitem__(self, kind: type[AnyPart]) -> AnyPart:

@@ -14,7 +14,6 @@ import pytest
 import autograd_probe
 from autograd_probe.analysis.rules import all_codes
 from autograd_probe.capture import recorder
-from autograd_probe.capture.checks.check import Check
 from autograd_probe.capture.checks.registry import CHECKS
 from autograd_probe.capture.state.context import Context
 from autograd_probe.capture.state.op import Op
@@ -123,7 +122,7 @@ def test_only_internals_asks_which_module_defined_something():
 
 
 def test_a_part_is_given_a_few_other_parts_and_never_the_recorder():
-    for part in (*Part.__subclasses__(), *Check.__subclasses__()):
+    for part in (*Part.__subclasses__(), *CHECKS):
         context, *used = typing.get_type_hints(part).values()
         assert dataclasses.is_dataclass(part) and context is Context
         assert len(used) <= 5 and all(issubclass(other, Part) for other in used), part

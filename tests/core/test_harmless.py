@@ -207,7 +207,11 @@ def state_of_torch():
     )
 
 
-PARTS = [each for part in Part.__subclasses__() for each in (part, *part.__subclasses__())]
+def descendants_of(base):
+    return [each for child in base.__subclasses__() for each in (child, *descendants_of(child))]
+
+
+PARTS = descendants_of(Part)
 
 
 def methods_of_parts():

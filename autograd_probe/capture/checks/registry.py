@@ -84,14 +84,12 @@ class Checks(Part):
     exhaustion: Exhaustion
 
     def setup(self) -> None:
-        self.members: list[Check] = []
-        self._all = _Callees([])
-        self._callees = self._all  # or `_between_samples`
+        self.members: list[Check] = []  # the recorder builds one for each entry of CHECKS
+        self._during_rest: _Callees | None = None  # is None unless the sampled checks rest
 
-    def enlist(self, members: list[Check]) -> None:
-        """The recorder builds one for each entry of CHECKS."""
-        self.members = members
-        self._all = self._callees = _Callees(members)
+    @functools.cached_property
+    def _all(self) -> _Callees:
+        return _Callees(self.members)
 
     @functools.cached_property
     def _between_samples(self) -> _Callees:
@@ -99,12 +97,12 @@ class Checks(Part):
 
     def before_backward(self, backward: RunningBackward) -> None:
         if self.sampling.reads_losses or self.context.is_measuring:
-            self._callees = self._all
-        if self._callees is not self._all:
+            self._during_rest = None
+        if self._during_rest:
             self.sampling.rested_in = self.sampling.iteration
         elif not self.thread.steps:  # a closure's further backwards belong to the iteration of its first
             self.sampling.follow_clock()
-        for check in self._callees.before_backward:
+        for check in (self._during_rest or self._all).before_backward:
             check.before_backward(backward)
 
     def before_unrecorded_backward(self, backward: RunningBackward) -> None:
@@ -112,20 +110,20 @@ class Checks(Part):
             check.before_unrecorded_backward(backward)
 
     def after_backward(self, backward: RunningBackward) -> None:
-        for check in self._callees.after_backward:
+        for check in (self._during_rest or self._all).after_backward:
             check.after_backward(backward)
         self.readout.launch()  # clipping is about to change the gradients unseen
 
     def before_step(self, update: Update) -> None:
         if update.is_sampled or update.event.idle_frozen:
-            self._callees = self._all
-        for check in self._callees.before_step:
+            self._during_rest = None
+        for check in (self._during_rest or self._all).before_step:
             check.before_step(update)
         self.readout.launch()  # the step is about to change the weights
         self.readout.fetch_once_an_iteration()
 
     def after_step(self, update: Update) -> None:
-        for check in self._callees.after_step:
+        for check in (self._during_rest or self._all).after_step:
             check.after_step(update)
 
     def after_hand_update(self, update: events.HandUpdate, value: Tensor) -> None:
@@ -142,10 +140,10 @@ class Checks(Part):
 
     def end_iteration(self, counted: int) -> None:
         self.sampling.go_to(counted)
-        for check in self._callees.end_iteration:
+        for check in (self._during_rest or self._all).end_iteration:
             check.end_iteration()
         self.readout.end_iteration()
-        if self._callees is self._all and not self.sampling.reads_losses:
+        if not self._during_rest and not self.sampling.reads_losses:
             self._rest_until_next_sample()
 
     def _rest_until_next_sample(self) -> None:
@@ -153,7 +151,7 @@ class Checks(Part):
         if self.context.is_measuring or self.context.backwards or self.readout.has_open_questions():
             return
         if not any(check.is_busy() for check in self.members if isinstance(check, SampledCheck)):
-            self._callees = self._between_samples
+            self._during_rest = self._between_samples
 
     @guarded
     def end_block(self) -> None:

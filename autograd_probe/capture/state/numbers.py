@@ -144,7 +144,7 @@ def may_all_have(form: Form, tensors: Sequence[Any]) -> bool:
 
 @functools.lru_cache(maxsize=8)  # a model's gradients and weights have the same forms at each step
 def _positions_and_sizes(found: tuple[tuple[Any, ...], ...]) -> tuple[Mapping[Form, list[int]], list[int]]:
-    forms = list(map(Form._make, found))
+    forms = [Form(*each) for each in found]
     return _positions_by_key(forms), [form.float_bytes for form in forms]
 
 
