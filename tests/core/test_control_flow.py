@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import gc
 import inspect
 import random
 import signal
@@ -39,7 +40,7 @@ def train(model, optimizer, x):
 
 def raising(error, signum, frame):
     del signum, frame
-    raise error
+    raise error("expired")
 
 
 class OneShot:
@@ -48,7 +49,7 @@ class OneShot:
 
     def __call__(self, *arguments):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        raise self.error
+        raise self.error("expired")
 
 
 @pytest.mark.parametrize("make_handler", [OneShot, lambda error: functools.partial(raising, error)])
@@ -79,17 +80,19 @@ def test_an_exception_from_a_signal_handler_reaches_the_program(monkeypatch, mak
         return calls
 
     before, old_handler = state_of_torch(), signal.getsignal(signal.SIGUSR1)
+    gc.disable()  # so that an exception in a cycle shows as the graphs that it keeps alive
     try:
         with probe(log=None) as p:
             fewest = min(traced_step() for _ in range(30))  # an iteration whose values are sampled makes more calls
             for countdown in random.Random(0).sample(range(1, fewest * 8 // 10), 60):  # noqa: B007
-                signal.signal(signal.SIGUSR1, make_handler(error("expired")))
+                signal.signal(signal.SIGUSR1, make_handler(error))
                 with pytest.raises(error, match="expired"):
                     traced_step()
                 train(model, optimizer, x)
             with pytest.raises(RuntimeError, match="inplace"):
                 model(x).exp().add_(1).sum().backward()
     finally:
+        gc.enable()
         signal.signal(signal.SIGUSR1, old_handler)
     assert state_of_torch() == before
     assert [finding.code for finding in p.report.findings if finding.severity != "note"] == ["inplace-modified"]
