@@ -300,6 +300,22 @@ def interrupted(after):
     return count, False
 
 
+def test_an_interrupt_while_a_step_is_announced_is_no_fault_of_the_probe(monkeypatch):
+    pending = [KeyboardInterrupt]
+
+    def versions_of(tensors):
+        if pending:
+            raise pending.pop()
+        return [tensor._version for tensor in tensors]
+
+    monkeypatch.setattr("autograd_probe.capture.hooks.updates.versions_of", versions_of)
+    weight = torch.ones(2, requires_grad=True)
+    with pytest.raises(KeyboardInterrupt), probe(log=None) as p:
+        weight.sum().backward()
+        torch.optim.SGD([weight]).step()
+    assert "probe-fault" not in [finding.code for finding in p.report.findings]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_an_interrupt_at_any_moment_arrives_and_leaves_torch_as_it_was(seed):
     expected, before = busy_program(), state_of_torch()

@@ -68,8 +68,8 @@ class Updates(Part):
             self.gradients.note_step(event.parameters)
             if event.elsewhere:
                 self.arrivals.flat_shards.after_step(event, empty)
+            step.versions = versions_of(tensors)  # first, since an interrupt may come between the two
             step.update = update._replace(grads=[])  # a step that frees its gradients gets their memory back
-            step.versions = versions_of(tensors)
             step.saved_gradients = self.writes.saved_gradients(update.grads)
 
     def _idle_frozen(self, parameters: Sequence[events.Parameter], tensors: list[Tensor]) -> list[events.Parameter]:
