@@ -89,3 +89,19 @@ def test_norms_of_more_numbers_than_are_widened_at_a_time(dtype, count, side):
     tensors = [torch.full((side, side), number, dtype=dtype) for number in range(count)]
     answers = Readout(Context(Tensors())).norms(tensors)
     assert answers.values() == pytest.approx([side * number for number in range(count)], rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(), (5,), (3, 4), (100, 90)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_largest_magnitudes_alone_and_together(dtype, shape, is_transposed):
+    extremes = [-3, 2, 0, torch.finfo(dtype).tiny, -math.inf, math.nan]
+    tensors = [torch.zeros(shape, dtype=dtype) for _ in extremes]
+    for tensor, extreme in zip(tensors, extremes, strict=True):
+        tensor.view(-1)[tensor.numel() // 2] = extreme
+    tensors = [tensor.t() for tensor in tensors] if is_transposed else tensors
+    readout = Readout(Context(Tensors()))
+    expected = pytest.approx([*map(abs, extremes), math.nan], rel=0, abs=0, nan_ok=True)
+    assert readout.magnitudes_now([*tensors, None]) == expected
+    assert [readout.magnitudes_now([each])[0] for each in (*tensors, None)] == expected
+    assert tensors[0].min() == -3

@@ -29,6 +29,22 @@ def norms(tensors: list[Tensor]) -> list[float]:
     return [norms_of_rows(tensor.unsqueeze(0))[0] for tensor in tensors]
 
 
+def largest_magnitudes(tensors: list[Tensor]) -> list[float]:
+    """Return the largest magnitude in each, or NaN if it has one. They have one dtype and shape."""
+    if len(tensors) == 1 or tensors[0].numel() > SMALL:
+        return list(map(largest_magnitude, tensors))
+    found: list[float] = stacked(tensors).abs_().flatten(1).amax(1).tolist()
+    return found
+
+
+def largest_magnitude(numbers: Tensor) -> float:
+    """`aminmax` is many times as fast as the infinity norm, but would copy a tensor that is not contiguous."""
+    if not numbers.is_contiguous():
+        return float(torch.linalg.vector_norm(numbers, math.inf).item())
+    lowest, highest = torch.aminmax(numbers)  # a NaN comes out as both
+    return max(abs(lowest.item()), abs(highest.item()))
+
+
 def stacked(tensors: list[Tensor]) -> Tensor:
     """Copy tensors of one shape into the rows of a new one. A row has at least one dimension."""
     if torch.is_autocast_enabled("cpu"):

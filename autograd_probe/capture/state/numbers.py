@@ -89,13 +89,20 @@ def batches_of(tensors: Sequence[Tensor | None], *, dense_only: bool = False) ->
 
     A batch has one dtype and device, and on the CPU one shape.
     """
-    found: Sequence[Any] = tensors
-    positions: Mapping[Any, list[int]] | None = plain_positions(tensors)
-    if positions is None:
-        if dense_only:
-            found = [None if each is None or each.layout is not torch.strided else each for each in tensors]
-        found = list(map(all_numbers_of, found))
-        positions = _positions_by_key(map(_batch_key, found))
+    positions = plain_positions(tensors)
+    if positions is not None:
+        return _batches_at(positions, tensors)
+    if dense_only:
+        tensors = [None if each is None or each.layout is not torch.strided else each for each in tensors]
+    return batched(list(map(all_numbers_of, tensors)))
+
+
+def batched(found: Sequence[Tensor | None]) -> dict[object, Batch]:
+    """As `batches_of`, for what has passed the gate."""
+    return _batches_at(_positions_by_key(map(_batch_key, found)), found)
+
+
+def _batches_at(positions: Mapping[Any, list[int]], found: Sequence[Any]) -> dict[object, Batch]:
     return {key: Batch(some, list(map(found.__getitem__, some))) for key, some in positions.items()}
 
 

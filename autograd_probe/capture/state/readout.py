@@ -31,7 +31,7 @@ from autograd_probe.capture.internals.devices import (
 )
 from autograd_probe.capture.internals.tensors import safe_version_of, unnoticed, without_history
 from autograd_probe.capture.state import cpu_values
-from autograd_probe.capture.state.numbers import all_numbers_of, batches_of, numbers_of, numbers_of_each
+from autograd_probe.capture.state.numbers import all_numbers_of, batched, batches_of, numbers_of, numbers_of_each
 from autograd_probe.capture.state.part import Part
 from autograd_probe.capture.state.provenance import StorageRecord
 
@@ -137,20 +137,15 @@ class Readout(Part):
 
     def magnitudes(self, tensors: Sequence[Tensor | None]) -> list[Magnitude]:
         """Ask for the largest magnitude in each. It is NaN for a tensor that can't be read."""
-        answers = []
-        on_cpu: list[tuple[Tensor, Magnitude]] = []
+        answers = [Magnitude(math.nan) for _ in tensors]
         with unnoticed():
-            for numbers in numbers_of_each(tensors):
-                if numbers is None or numbers.is_cpu:
-                    answers.append(Magnitude(math.nan))
+            for positions, numbers in batched(numbers_of_each(tensors)).values():
+                if numbers[0].is_cpu:
+                    for position, largest in zip(positions, cpu_values.largest_magnitudes(numbers), strict=True):
+                        answers[position].value = largest
                 else:
-                    answers.append(self._hold(numbers, math.nan))
-                if numbers is not None and numbers.is_cpu:
-                    on_cpu.append((numbers, answers[-1]))
-            if on_cpu:
-                results = largest_magnitudes([numbers for numbers, _ in on_cpu])
-                for (_, answer), largest in zip(on_cpu, results, strict=True):
-                    answer.value = largest.item()
+                    for position, each in zip(positions, numbers, strict=True):
+                        self._hold_for(answers[position], each, keeps_sign=False)
         self.launch()
         return answers
 
@@ -161,7 +156,7 @@ class Readout(Part):
             if numbers is None:
                 return Magnitude(math.nan)
             if numbers.is_cpu:
-                return Magnitude(largest_magnitudes([numbers])[0].item())
+                return Magnitude(cpu_values.largest_magnitude(numbers))
             answer = self._hold(numbers, math.nan)
         self._launch_if_full()
         return answer
