@@ -8,6 +8,7 @@ import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from autograd_probe import events
 from autograd_probe.analysis.clock import Clock
@@ -16,15 +17,16 @@ from autograd_probe.analysis.losses import Losses, LossRecord
 MOST_COLUMNS = 128
 ALWAYS_KEPT = 3  # the first so many
 RECENT_MEASURES = 12  # sampled steps whose dot products are kept
+RECENT_ROUNDS = 16
 UNREAD = -1.0  # no norm is negative
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Round:
     """What happened in one iteration, sampled or not."""
 
     iteration: int
-    stepped: list[Sequence[events.Parameter]] = field(default_factory=list)  # by each step
+    steps: list[events.Step]
 
 
 @dataclass(eq=False)
@@ -61,11 +63,14 @@ class Column:
 
     def unsampled(self) -> set[events.Parameter]:
         """Return the parameters that were stepped in this iteration, though their optimizer had no sample due."""
-        return set().union(*self.round.stepped).difference(self.parameters)
+        stepped = [step.parameters for step in self.round.steps if not step.again]
+        return set().union(*stepped).difference(self.parameters)
 
 
 def _packed(norms: Sequence[float | None]) -> array[float]:
-    return array("d", [UNREAD if norm is None else norm for norm in norms])
+    if None in norms:
+        norms = [UNREAD if norm is None else norm for norm in norms]
+    return array("d", cast("Sequence[float]", norms))
 
 
 class History:
@@ -78,35 +83,48 @@ class History:
         self.measures: collections.deque[list[events.Measured]] = collections.deque(maxlen=RECENT_MEASURES)
         self._clock = clock
         self._losses = losses
-        self._round = _Round(-1)
-        self._measured: dict[object, events.Measured] = {}  # since the latest step, the last for each loss
-        # A device's sample comes an iteration late, so each update is noted with what held at its time.
-        self._notes: weakref.WeakKeyDictionary[object, tuple[_Round, list[events.Measured]]]
-        self._notes = weakref.WeakKeyDictionary()
+        self._measured: dict[object, events.Measured] = {}  # since the latest update, the last for each loss
+        # A device's sample comes an iteration late, so what held at the time of each update is kept for a while.
+        self._rounds = collections.deque([_Round(-1, [])], maxlen=RECENT_ROUNDS)
+        self._round_of_hand_update: weakref.WeakKeyDictionary[object, _Round] = weakref.WeakKeyDictionary()
+        self._measured_before: weakref.WeakKeyDictionary[object, list[events.Measured]] = weakref.WeakKeyDictionary()
 
     def on_measured(self, event: events.Measured) -> None:
         if event.norms and len(self._measured) < MOST_COLUMNS:
             self._measured[tuple((root.name, root.stack) for root in event.flow.roots)] = event
 
     def on_step(self, event: events.Step) -> None:
-        self._note(event)
-        if not event.again:
-            self._round.stepped.append(event.parameters)
+        self._note(event).steps.append(event)
 
     def on_hand_update(self, event: events.HandUpdate) -> None:
-        self._note(event)
+        self._round_of_hand_update[event] = self._note(event)
 
-    def _note(self, update: events.Step | events.HandUpdate) -> None:
+    def _note(self, update: events.Step | events.HandUpdate) -> _Round:
+        """Give the update what was measured for it, and return the round that it belongs to."""
+        if self._measured:
+            self._measured_before[update] = list(self._measured.values())
+            self._measured.clear()
         iteration = self._clock.total - 1
-        if iteration != self._round.iteration:
-            self._round = _Round(iteration)
-        self._notes[update] = self._round, list(self._measured.values())
-        self._measured.clear()
+        if iteration != self._rounds[-1].iteration:
+            self._rounds.append(_Round(iteration, []))
+        return self._rounds[-1]
+
+    def recent_steps(self) -> Iterator[events.Step]:
+        """Yield the steps of the latest iterations, the latest first."""
+        for its_round in reversed(self._rounds):
+            yield from reversed(its_round.steps)
+
+    def _round_of(self, update: events.Step | events.HandUpdate) -> _Round | None:
+        for its_round in reversed(self._rounds):
+            if update in its_round.steps:
+                return its_round
+        return self._round_of_hand_update.get(update)
 
     def on_sample(self, event: events.Sample) -> None:
-        if event.update not in self._notes:  # this probe was not recording then
+        its_round = self._round_of(event.update)
+        if its_round is None:  # this probe was not recording then
             return
-        its_round, measures = self._notes.pop(event.update)
+        measures = self._measured_before.pop(event.update, None)
         column = self._column_of(its_round)
         self.checked += bool(event.parameters) and not column.has_norms
         column.add_norms(event)

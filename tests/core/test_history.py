@@ -311,3 +311,44 @@ def test_a_writer_that_raises_is_given_up_with_one_line():
     with probe(log=log, writer=Full()):
         assert len(train(12)) == 12
     assert log.getvalue().count("disk full") == 1
+
+
+def test_a_loss_has_the_value_that_its_gradient_belongs_to(run):
+    source = """
+        weight = nn.Parameter(torch.ones(2)); optimizer = torch.optim.SGD([weight], lr=0)
+        for step in range(3):
+            loss = (3 * weight).sum()
+            loss.data /= 100
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+    """
+    assert run(source).report.history.losses["loss"] == [6, 6, 6]
+
+
+def test_an_unsampled_step_that_spoils_a_weight_is_found_among_many_optimizers(run):
+    source = """
+        weights = nn.ParameterList(torch.ones(2) for _ in range(20))
+        optimizers = [torch.optim.SGD([weight], lr=0.01) for weight in weights]
+        for step in range(8):
+            optimizers[0].param_groups[0]["lr"] = float("inf") if step == 6 else 0.01
+            weights.zero_grad()
+            torch.stack(list(weights)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    """
+    (finding,) = [each for each in run(source).report.findings if each.code == "nonfinite-update"]
+    assert finding.parameters == ["weights.0"] and finding.iteration == 6
+
+
+@pytest.mark.parametrize("first_clip", [0, 4, 5])
+def test_a_clip_after_the_step_is_found_whenever_it_first_runs(run, first_clip):
+    source = f"""
+        model = nn.Linear(4, 1); optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(8):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            if step >= {first_clip}:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.zero_grad()
+    """
+    (finding,) = run(source).report.findings
+    assert finding.code == "ineffective-clip" and "already applied" in str(finding)

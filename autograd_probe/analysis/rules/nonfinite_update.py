@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from autograd_probe import events
 from autograd_probe.analysis.repairs import Advice, Repair
@@ -13,7 +12,6 @@ from autograd_probe.analysis.wording import names_of, summary
 from autograd_probe.report_data import Finding
 from autograd_probe.source.rewrites import with_keyword
 
-_RECENT_STEPS = 16
 _WITH_EPSILON = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 
 
@@ -22,15 +20,13 @@ class NonfiniteUpdate(Rule):
     rank = 0
 
     def setup(self) -> None:
-        self._steps: collections.deque[events.Step] = collections.deque(maxlen=_RECENT_STEPS)
         self._overwritten: set[events.Parameter] = set()  # by other code, since the first step
 
-    def on_step(self, event: events.Step) -> None:
-        if not event.skipped:
-            self._steps.append(event)
+    def _latest_steps(self) -> Iterator[events.Step]:
+        return (step for step in self.program.history.recent_steps() if not step.skipped)
 
     def on_overwritten(self, event: events.Overwritten) -> None:
-        if self._steps:
+        if event.parameter not in self._overwritten and any(self._latest_steps()):
             self._overwritten.add(event.parameter)
 
     def on_nonfinite_update(self, event: events.NonfiniteUpdate) -> None:
@@ -45,7 +41,7 @@ class NonfiniteUpdate(Rule):
         """Most steps are not sampled. Their gradients and the loss before them are known to be finite, though."""
         if not self._overwritten.isdisjoint(event.parameters):
             return None
-        earlier = (step for step in reversed(self._steps) if step.serial < event.backward.serial)
+        earlier = (step for step in self._latest_steps() if step.serial < event.backward.serial)
         return next((step for step in earlier if event.parameters[0] in step.parameters), None)
 
     def _finding(self, step: events.Step, parameters: Sequence[events.Parameter], dtype: str) -> Finding:

@@ -68,7 +68,10 @@ class History(SampledCheck):
             self.readout.later(self._emit, step, totals, (), Norms(0), None, Movements(0))
             return
         step.rate = max(map(rate_of, update.optimizer.param_groups))
-        grads, weights = _without_flat_shards(update)
+        weights = _without_flat_shards(update.tensors)
+        grads: _Tensors = update.grads
+        if weights is not update.tensors:
+            grads = [None if weight is None else grad for weight, grad in zip(weights, grads, strict=True)]
         small = self._small_ones(step.optimizer, grads, weights)
         gradients, others = Norms(len(grads)), None
         if small.count < len(grads):
@@ -94,10 +97,10 @@ class History(SampledCheck):
         if before is None:
             return
         step, totals, gradients, scale, small, others = before
-        has_same_parameters = update.event is step or list(update.event.parameters) == list(step.parameters)
+        has_same_parameters = list(update.event.parameters) == list(step.parameters)
         weights: _Tensors = update.tensors if has_same_parameters else [None] * len(step.parameters)
         if others is not None and has_same_parameters:
-            movements = others.movements(small.others(_without_flat_shards(update)[1]), self.readout)
+            movements = others.movements(small.others(_without_flat_shards(weights)), self.readout)
         else:
             movements = Movements(len(weights))
         small.read(weights, gradients, movements)
@@ -178,9 +181,8 @@ class History(SampledCheck):
         self.context.emit(events.Sample(update, values_of(totals), parameters, norms, *movements.estimates()))
 
 
-def _without_flat_shards(update: Update) -> tuple[_Tensors, _Tensors]:
-    """Return the gradients and the weights, with None for a flat shard of FSDP's, whose norm is only one rank's."""
+def _without_flat_shards(weights: _Tensors) -> _Tensors:
+    """Put None in the place of a flat shard of FSDP's, whose norm is only one rank's."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return update.grads, update.tensors
-    weights = [None if is_flat_shard(weight) else weight for weight in update.tensors]
-    return [None if weight is None else grad for weight, grad in zip(weights, update.grads, strict=False)], weights
+        return weights
+    return [None if weight is None or is_flat_shard(weight) else weight for weight in weights]

@@ -95,6 +95,10 @@ class Checks(Part):
     def _between_samples(self) -> _Callees:
         return _Callees([check for check in self.members if not isinstance(check, SampledCheck)])
 
+    @functools.cached_property
+    def _sampled(self) -> list[SampledCheck]:
+        return [check for check in self.members if isinstance(check, SampledCheck)]
+
     def before_backward(self, backward: RunningBackward) -> None:
         if self.sampling.reads_losses or self.context.is_measuring:
             self._during_rest = None
@@ -150,7 +154,7 @@ class Checks(Part):
         """Leave out the sampled checks, unless one is busy, or a device's answer may yet give it a suspect."""
         if self.context.is_measuring or self.context.backwards or self.readout.has_open_questions():
             return
-        if not any(check.is_busy() for check in self.members if isinstance(check, SampledCheck)):
+        if not any(check.is_busy() for check in self._sampled):
             self._during_rest = self._between_samples
 
     @guarded

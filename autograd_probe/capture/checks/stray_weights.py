@@ -20,13 +20,18 @@ class StrayWeights(Check):
 
     def setup(self) -> None:
         self._known_flows: weakref.WeakSet[events.Flow] = weakref.WeakSet()
+        self._latest_flow: events.Flow | None = None  # spares a steady loop the weak set
         self._judged: set[events.Parameter] = set()
         self._strays: dict[events.Parameter, events.Stray] = {}  # until the next step
 
     def after_backward(self, backward: RunningBackward) -> None:
-        if backward.event.flow in self._known_flows:
+        flow = backward.plan.flow
+        if flow is self._latest_flow:
             return
-        self._known_flows.add(backward.event.flow)
+        self._latest_flow = flow
+        if flow in self._known_flows:
+            return
+        self._known_flows.add(flow)
         if not backward.event.accumulates:
             self._exempt_inputs_of(backward)
             return

@@ -91,7 +91,7 @@ class TermValues(SampledCheck):
             backward.plan.addends, backward.graph.roots, arguments.outputs, arguments.grad_outputs, strict=False
         )
         for addends, root, output, seed in roots:
-            value = self.readout.number(output) if isinstance(output, Tensor) else None
+            value = self.summands.number_in(output) if isinstance(output, Tensor) else None
             if value is None:
                 continue
             loss = _Loss(addends.loss, backward.graph.serial_of(root), arguments.accumulate_grad, value, _ONE)

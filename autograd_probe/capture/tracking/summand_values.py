@@ -43,6 +43,12 @@ class SummandValues(Part):
                 self._vectors.append(numbers.clone())
                 node.metadata[key] = weakref.ref(self._vectors[-1])
 
+    def number_in(self, loss: Tensor) -> Magnitude | None:
+        """Return a loss's value as the forward made it. It is read now only if it was not noted then."""
+        node = safe_grad_fn_of(loss)
+        noted = None if node is None else self.value_at(node, loss.output_nr)
+        return noted if isinstance(noted, Magnitude) else self.readout.number(loss)
+
     def value_at(self, node: Node, output_number: int) -> Magnitude | Tensor | None:
         noted = node.metadata.get((_VALUE, output_number))
         value: Magnitude | Tensor | None = noted() if isinstance(noted, weakref.ref) else noted
