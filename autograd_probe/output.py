@@ -15,9 +15,9 @@ from typing import IO, Any
 from autograd_probe import files
 from autograd_probe.interrupts import let_interrupt_pass
 from autograd_probe.render.columns import choose_columns
-from autograd_probe.render.table import flow_table, shown_rows
-from autograd_probe.render.text import finding_text, flow_text, run_text, wants_colour
-from autograd_probe.report_data import Finding, History, Report
+from autograd_probe.render.table import Table, flow_table
+from autograd_probe.render.text import finding_text, run_text, table_text, wants_colour
+from autograd_probe.report_data import Finding, Report
 from autograd_probe.sharing import working_directory
 
 Log = IO[str] | logging.Logger | logging.LoggerAdapter[Any] | None
@@ -169,15 +169,16 @@ class Output:
             level = logging.INFO if finding.severity == "note" else logging.WARNING
             self._say(self.log, finding_text(finding, colour=self._has_colour()), level)
 
-    def table(self, report: Report) -> None:
-        text = flow_text(report, colour=self._has_colour(), loss=self._loss_in(report), depth=self.depth)
+    def table_of(self, report: Report) -> Table:
+        """Return the flow table with the columns and rows that the log shows."""
+        return flow_table(report, self._loss_in(report), self.depth)
+
+    def table(self, report: Report, table: Table) -> None:
+        text = table_text(report, table, colour=self._has_colour(), loss=self._loss_in(report), depth=self.depth)
         if text and self.log is not None and self.is_new(text):
             self._say(self.log, text, logging.INFO)
 
-    def end_of_run(self, report: Report, history_of: Callable[[dict[str, list[str]]], History]) -> None:
-        """Log the trends and the verdict. The report is given a history here, of just the rows that the log shows."""
-        table = flow_table(report, self._loss_in(report), self.depth)
-        report.history = history_of({row.name: row.parameters() for row in shown_rows(table, self.depth)})
+    def end_of_run(self, report: Report, table: Table) -> None:
         self.note(run_text(report, table, colour=self._has_colour(), depth=self.depth))
 
     def why_loss_is_missing(self, report: Report) -> str:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from autograd_probe.analysis.session import Session
+from autograd_probe.log_tables import LogTables
 from autograd_probe.output import Output
 from autograd_probe.report_data import Finding, Report
 
@@ -18,9 +19,10 @@ HELD = 100  # iterations for which a verdict must hold before it is logged
 class Progress:
     """The session is asked after iterations 1, 2, 4, 8… and after every hundredth."""
 
-    def __init__(self, session: Session, output: Output) -> None:
+    def __init__(self, session: Session, output: Output, tables: LogTables) -> None:
         self._session = session
         self._output = output
+        self._tables = tables
         self._iteration = 0
         self._table: object = None  # its fingerprint at the latest look
         self._seen: set[Hashable] = set()  # the verdicts at the latest look
@@ -42,8 +44,8 @@ class Progress:
         if self._output.log is None or self._output.rank:
             return
         earlier, self._table = self._table, self._session.table_fingerprint()
-        if earlier == self._table and self._output.is_new(self._table):
-            self._output.table(report())
+        if earlier == self._table:
+            self._tables.log_if_new(self._table, report)
 
     def _look_at_verdicts(self) -> bool:
         """Log those that have held since the latest look, or from the start. Return whether anything has changed."""

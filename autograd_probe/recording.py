@@ -16,6 +16,7 @@ from autograd_probe.capture.hooks.trampolines import hide_detours
 from autograd_probe.capture.recorder import Recorder
 from autograd_probe.capture.state.part import without_gc
 from autograd_probe.fix_command import fix_command
+from autograd_probe.log_tables import LogTables
 from autograd_probe.options import Steps
 from autograd_probe.output import Output, launched_rank
 from autograd_probe.progress import Progress
@@ -45,7 +46,8 @@ class Recording:
         self.session = Session(targets, ignore, numbers, self._found)
         self.session.fix_command = fix_command()
         self.output = output
-        self._progress = Progress(self.session, output)
+        self._tables = LogTables(self.session, output)
+        self._progress = Progress(self.session, output, self._tables)
         self.may_sleep = steps == "auto"
         self._records_all = steps is None
         self._window: Window | AutoWindow = Window(numbers, self.session.clock)
@@ -140,17 +142,24 @@ class Recording:
             if finding.severity != "error":  # an error's explanation is in its traceback
                 self.output.finding(finding)
         if self.output.log is not None and (not self.output.rank or any(f.severity != "note" for f in findings)):
-            if self.output.is_new(self.session.table_fingerprint()):
-                self.output.table(self.report())
-            now, start = iterations, self._iterations_before
-            if self.may_sleep:  # it still watches the iterations that it doesn't record
-                now, start = self.session.clock.total, self._total_before
-            if now - max(start, self._logged_until) >= RUN_WITH_TRENDS:
-                self._logged_until = now
-                self.output.end_of_run(self._new_report(findings, []), self.session.history_of_rows)
+            self._end_log(findings)
         if self.output.patterns:
             self.output.save(self.report())
         return findings
+
+    def _end_log(self, findings: list[Finding]) -> None:
+        fingerprint = self.session.table_fingerprint()
+        self._tables.log_if_new(fingerprint, self.report)
+        now, start = self.session.clock.iterations, self._iterations_before
+        if self.may_sleep:  # it still watches the iterations that it doesn't record
+            now, start = self.session.clock.total, self._total_before
+        if now - max(start, self._logged_until) >= RUN_WITH_TRENDS:
+            self._logged_until = now
+            self._tables.log_trends(fingerprint, self._report_without_history, findings, self._slept_through())
+
+    def _slept_through(self) -> int:
+        clock = self.session.clock
+        return clock.total - clock.iterations if self.may_sleep else 0
 
     def settled_report(self) -> Report:
         """Return the report, with what a device has yet to answer."""
@@ -187,8 +196,7 @@ class Recording:
             "torch": subjects.torch_version(),
             "python": platform.python_version(),
         }
-        if self.may_sleep:
-            report.unrecorded = self.session.clock.total - self.session.clock.iterations
+        report.unrecorded = self._slept_through()
         report.limits += self._window.limits()
         report.limits += self._why_empty.limits(report)
         resolve_objects_with(report, self.recorder().subjects.known_names_in)

@@ -5,7 +5,7 @@ import math
 from unittest import mock
 
 from autograd_probe import recording
-from autograd_probe.analysis import program, session
+from autograd_probe.analysis import session
 from autograd_probe.analysis.history import History as HistoryRecord
 from autograd_probe.analysis.rules import all_rules
 from autograd_probe.capture import assembly
@@ -49,7 +49,6 @@ def without_values():
         (assembly, "CHECKS", [check for check in CHECKS if check not in VALUE_CHECKS]),
         (session, "all_rules", lambda: other_rules),
         (session, "_HANDLER_POSITIONS", HANDLER_POSITIONS),
-        (program, "Clips", object),
         (Sampling, "follow_clock", nothing),
         (Sampling, "go_to", nothing),
         (Sampling, "is_due_for", nothing),

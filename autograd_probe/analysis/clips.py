@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autograd_probe import events
+from autograd_probe.analysis.clock import Clock
 from autograd_probe.source.lines import Stack
 
 MOST_LINES = 256
@@ -38,16 +39,16 @@ class ClipLine:
 
 
 class Clips:
-    """Until the program's first clip, each event costs only a test."""
+    """It hears of events only from the program's first clip on, and then first of the latest backward."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self.lines: dict[Stack, ClipLine] = {}
         self._bounded_by: dict[events.Parameter, ClipLine] = {}  # no backward has added to these gradients since
         self._zeroed: set[events.Parameter] = set()  # whatever is in their `.grad`, it is no gradient
         self._waiting: dict[ClipLine, None] = {}  # for a step of their parameters
         self._backward: events.Backward | None = None
-        # Since the latest backward: the steps, and for each clip the first step after it that applied nothing clipped
-        self._steps: dict[events.Optimizer, None] = {}
+        # For each clip since the latest backward, the first step after it that applied nothing clipped
         self._unclipped_after: dict[ClipLine, events.Step | None] = {}
 
     def on_clipped(self, event: events.Clipped) -> None:
@@ -74,21 +75,22 @@ class Clips:
             return
         for line, step in self._unclipped_after.items():
             given = line.latest.parameters
-            if step and given and not any(owner in self._steps for each in given for owner in each.owners):
+            if step and given and not any(self._has_stepped(owner) for each in given for owner in each.owners):
                 line.misses["elsewhere"] = Miss("elsewhere", line.latest, step, step.parameters, self._backward)
         self._unclipped_after.clear()
-        self._steps.clear()
         self._backward = backward
 
+    def _has_stepped(self, optimizer: events.Optimizer) -> bool:
+        """Whether it has since the latest backward."""
+        return self._clock.latest.get(optimizer, -1) > (self._backward.serial if self._backward else -1)
+
     def on_deposited(self, event: events.Deposited) -> None:
-        if self.lines:
-            self._unbind(event.parameters)
-            self._zeroed.difference_update(event.parameters)
+        self._unbind(event.parameters)
+        self._zeroed.difference_update(event.parameters)
 
     def on_cleared(self, event: events.Cleared) -> None:
-        if self.lines:
-            self._unbind(event.parameters)
-            self._zeroed.update(event.parameters)
+        self._unbind(event.parameters)
+        self._zeroed.update(event.parameters)
 
     # A gradient may get a value unseen or by hand. Noise or an average over ranks leaves a clip its effect.
 
@@ -119,9 +121,6 @@ class Clips:
                 line.unscaled = event
 
     def on_step(self, step: events.Step) -> None:
-        self._steps[step.optimizer] = None
-        if not self.lines:
-            return
         bounding = self._lines_that_bound(step.parameters)
         if step.skipped:
             self._waiting.clear()

@@ -36,7 +36,7 @@ class Program:
         self.ledger = Ledger(self.clock, emit)
         self.losses = Losses(self.ledger)
         self.zeros = Zeros()
-        self.clips = Clips()
+        self.clips = Clips(self.clock)
         self.timeline = Timeline()
         self.history = History(self.clock, self.losses)
         self.modules: dict[events.Module, None] = {}  # only the outermost

@@ -39,6 +39,7 @@ class Rule:
     code: ClassVar[str]
     rank: ClassVar[int] = 0  # lower ranks are judged and shown first, so that causes come before their effects
     needs_a_run: ClassVar[bool] = True  # its verdicts are notes until a run of several iterations has ended
+    gives_only_notes: ClassVar[bool] = False  # so the look for warnings during a run can skip it
     rests_on_absence: ClassVar[bool] = False  # it claims that something did not happen to a finding's parameters
 
     def __init__(self, program: Program, findings: Findings, rules: Mapping[type[Rule], Rule]) -> None:

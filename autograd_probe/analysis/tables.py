@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from autograd_probe import events, report_data
 from autograd_probe.analysis.history import Column
@@ -49,8 +50,34 @@ def build_report(
     return report
 
 
-def history_of_rows(program: Program, rows: Rows) -> report_data.History:
-    return history_table(program.history.columns, _Tables(program).loss_names, rows, rows_only=True)
+def closing_report(
+    program: Program,
+    earlier: report_data.Report,
+    findings: list[report_data.Finding],
+    names: Mapping[LossRecord, str],
+    rows: Rows,
+) -> report_data.Report:
+    return dataclasses.replace(
+        earlier,
+        findings=findings,
+        iterations=program.clock.iterations,
+        checked=_checked(program),
+        history=history_table(program.history.columns, names, rows, rows_only=True),
+    )
+
+
+def current_loss_names(program: Program) -> dict[LossRecord, str]:
+    outcomes = _without_inputs(program.losses.current_outcomes())
+    program.losses.join_links()  # it may add records
+    return loss_names(program.losses.records.values(), _by_record(outcomes))
+
+
+def _by_record(outcomes: Outcomes) -> dict[LossRecord, Outcomes]:
+    by_record: dict[LossRecord, Outcomes] = collections.defaultdict(list)
+    for outcome, parameters in outcomes:
+        for record in (*outcome.terms.finest, *outcome.terms.sums):
+            by_record[record].append((outcome, parameters))
+    return by_record
 
 
 def _checked(program: Program) -> list[str]:
@@ -72,10 +99,7 @@ class _Tables:
         self._optimizer_names = program.qualified_names()
         self._outcomes = _without_inputs(program.losses.current_outcomes())
         program.losses.join_links()
-        self._outcomes_of: dict[LossRecord, Outcomes] = collections.defaultdict(list)
-        for outcome, parameters in self._outcomes:
-            for record in (*outcome.terms.finest, *outcome.terms.sums):
-                self._outcomes_of[record].append((outcome, parameters))
+        self._outcomes_of = _by_record(self._outcomes)
         self.loss_names = loss_names(program.losses.records.values(), self._outcomes_of)
 
         used = [parameter for _, parameters in self._outcomes for parameter in parameters]

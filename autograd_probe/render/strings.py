@@ -1,5 +1,6 @@
 """Makes the user's text safe to show, and measures and breaks it in terminal columns."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ def width(text: str) -> int:
     return sum(map(_character_width, text))
 
 
+@functools.lru_cache(maxsize=1024)
 def _character_width(character: str) -> int:
     if unicodedata.category(character) in ("Mn", "Me", "Cf"):  # combining marks and invisible formatting
         return 0

@@ -17,7 +17,12 @@ def finding_text(finding: Finding, *, colour: bool = False) -> str:
 
 def flow_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:
     """Write the formulas and tables. No count of iterations is in them, so a steady loop gives the same text."""
-    return _joined(flow_blocks(report, flow_table(report, loss, depth), loss, depth, painter(colour)))
+    return table_text(report, flow_table(report, loss, depth), colour=colour, loss=loss, depth=depth)
+
+
+def table_text(report: Report, table: Table, *, colour: bool, loss: str | None, depth: int | None) -> str:
+    """As `flow_text`, for a flow table that has already been built with these options."""
+    return _joined(flow_blocks(report, table, loss, depth, painter(colour)))
 
 
 def report_text(report: Report, *, colour: bool = False, loss: str | None = None, depth: int | None = None) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import inspect
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import networkx
 import pytest
 
 import autograd_probe
-from autograd_probe.analysis.rules import all_codes
+from autograd_probe.analysis.rules import all_codes, all_rules
 from autograd_probe.capture import recorder
 from autograd_probe.capture.checks.registry import CHECKS
 from autograd_probe.capture.state.context import Context
@@ -171,3 +172,10 @@ with probe():
 """
     done = subprocess.run([sys.executable, "-c", check + rule + program], capture_output=True, text=True, check=True)
     assert "warning[large-gradient]: the gradient of weight is above 10,000" in done.stderr
+
+
+def test_a_rule_that_is_skipped_in_the_look_for_warnings_gives_only_notes():
+    for rule in filter(lambda rule: rule.gives_only_notes, all_rules()):
+        calls = [node for node in ast.walk(ast.parse(inspect.getsource(rule))) if isinstance(node, ast.Call)]
+        severities = {ast.unparse(call.args[0]) for call in calls if ast.unparse(call.func) == "self.finding"}
+        assert severities == {"'note'"}, rule.code

@@ -265,7 +265,7 @@ def test_a_fault_in_a_rule_or_the_log_does_not_end_the_run(monkeypatch):
     expected = busy_program()
     monkeypatch.delenv(RAISE_FAULTS)
     monkeypatch.setattr("autograd_probe.analysis.ledger.Ledger.on_step", lambda *_: 1 / 0)
-    monkeypatch.setattr("autograd_probe.output.flow_text", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("autograd_probe.output.table_text", lambda *_, **__: 1 / 0)
     log = io.StringIO()
     with probe(log=log):
         assert same(busy_program(), expected)

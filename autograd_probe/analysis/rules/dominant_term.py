@@ -19,6 +19,7 @@ FACTOR = 100
 class DominantTerm(Rule):
     code = "dominant-term"
     rank = 34
+    gives_only_notes = True
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         drowned: dict[object, list[tuple[events.Term, events.Term, float, Pair]]] = collections.defaultdict(list)

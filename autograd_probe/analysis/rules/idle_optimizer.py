@@ -16,6 +16,7 @@ from autograd_probe.words import counted
 class IdleOptimizer(Rule):
     code = "idle-optimizer"
     rank = 30
+    gives_only_notes = True
     rests_on_absence = True
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ MOST_PAIRS = 3
 class OpposedTerms(Rule):
     code = "opposed-terms"
     rank = 35
+    gives_only_notes = True
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         opposed = [pair for pair in pairs_in(self.program.history) if max(pair.cosines) < OPPOSED]

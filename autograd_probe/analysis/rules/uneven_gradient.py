@@ -24,6 +24,7 @@ Size = tuple[float, events.Parameter]  # the root mean square of a weight's grad
 class UnevenGradient(Rule):
     code = "uneven-gradient"
     rank = 33
+    gives_only_notes = True
 
     def verdicts(self, is_final: bool) -> Iterator[Finding]:
         columns = [column for column in self.program.history.columns if column.has_norms][-SAMPLES:]

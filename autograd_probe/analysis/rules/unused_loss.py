@@ -17,6 +17,7 @@ from autograd_probe.words import counted
 class UnusedLoss(Rule):
     code = "unused-loss"
     rank = 31
+    gives_only_notes = True
 
     def setup(self) -> None:
         self._made: dict[Stack, tuple[events.Criterion, int]] = {}  # each with the iteration that first made it
