@@ -146,7 +146,7 @@ class Session:
         """Return a value that is equal for blocks with the same table, and the same limits under it."""
         program = self._program
         reasons = frozenset((*program.gaps.not_followed.values(), *program.gaps.stepped_elsewhere.values()))
-        return self.losses.fingerprint(), tuple(program.table_limits()), reasons
+        return self.losses.fingerprint(), program.zeros.fingerprint(), tuple(program.table_limits()), reasons
 
     def report(self, findings: list[Finding], samples: list[Column], rows_of: Callable[[Report], Rows]) -> Report:
         """`rows_of` gives the rows of a report's flow table, which only the views know."""

@@ -62,6 +62,11 @@ class Zeros:
         traced = [parameter for parameter, zero in self.zero.get(term, {}).items() if zero.cause]
         return {*self.zero[None], *traced}
 
+    def fingerprint(self) -> object:
+        """Return a value that changes when `always_zero` does."""
+        records = ((term, *entry) for term, zeros in self.zero.items() for entry in zeros.items())
+        return frozenset((term, parameter.name) for term, parameter, zero in records if term is None or zero.cause)
+
     def sentences(self) -> list[str]:
         """Return what the report's limits should say."""
         unread = [parameter for parameter in self._unread if parameter not in self.nonzero[None]]

@@ -77,3 +77,18 @@ def test_an_unseen_update_that_shows_after_the_table_was_logged_gets_a_new_table
     assert "as far as the probe could follow" in flat(str(report))
     assert "did not see which gradient went into the update" in flat(log.getvalue())
     assert flat(log.getvalue()).endswith("as far as the probe could follow.")
+
+
+def test_a_cell_that_is_zero_no_longer_gets_a_new_table(run):
+    source = """
+        early, late = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([early, late], lr=0.01)
+        for step in range(30):
+            optimizer.zero_grad()
+            (early + late * torch.tensor(float(step > 20))).square().sum().backward()
+            optimizer.step()
+    """
+    log = io.StringIO()
+    run(source, log=log)
+    first, last = log.getvalue().split("stepped by")[1:]
+    assert " zero " in first and " zero " not in last.split("Checked")[0]
