@@ -20,6 +20,7 @@ from autograd_probe.capture.checks.zero_gradients import ZeroGradients
 from autograd_probe.capture.state.sampling import Sampling
 from autograd_probe.capture.tracking import arithmetic, op_records
 from autograd_probe.capture.tracking.summand_values import SummandValues
+from autograd_probe.capture.wrappers import places
 
 VALUE_CHECKS = {FrozenWeights, History, StaleCasts, StrayWeights, TermValues, UnchangedWeights, ZeroGradients}
 VALUE_CODES = {
@@ -54,6 +55,7 @@ def without_values():
         (Sampling, "is_due_for", nothing),
         (SummandValues, "note", nothing),
         (HistoryRecord, "on_step", nothing),
+        (places, "CLIPS", []),
         (op_records, "suspicion_of", nothing),
         (arithmetic, "all_pairs_in", nothing),
         (recording, "RUN_WITH_TRENDS", math.inf),
