@@ -156,8 +156,8 @@ class Clips:
             has_missed = not is_clipped
         else:
             has_missed = len(unclipped) == len(own)
-        if has_missed:
-            kind = clip.lack or _kind_of_misplacement(line)
+        kind = clip.lack or _kind_of_misplacement(line)
+        if has_missed and kind:
             line.misses[kind] = Miss(kind, clip, step, unclipped, self._backward)
 
     def _lines_that_bound(self, parameters: Iterable[events.Parameter]) -> list[ClipLine]:
@@ -178,11 +178,12 @@ def _harm_of(line: ClipLine) -> str:
 
 
 def _kind_of_misplacement(line: ClipLine) -> str:
+    """Return nothing if it is unknown whether a step had applied the gradients that the clip found."""
     if not line.found_gradients:
         return "early"
     if line.latest.were_applied:
         return "late"
-    return "overtaken"
+    return "" if line.latest.follows_gap else "overtaken"
 
 
 def _allows_for_scale(bound: float, unscaled: events.Unscaled) -> bool:

@@ -13,27 +13,20 @@ from typing import cast
 from autograd_probe import events
 from autograd_probe.analysis.clock import Clock
 from autograd_probe.analysis.losses import Losses, LossRecord
+from autograd_probe.analysis.rounds import Round, Rounds
+from autograd_probe.analysis.timeline import Timeline
 
 MOST_COLUMNS = 128
 ALWAYS_KEPT = 3  # the first so many
 RECENT_MEASURES = 12  # sampled steps whose dot products are kept
-RECENT_ROUNDS = 16
 UNREAD = -1.0  # no norm is negative
-
-
-@dataclass(eq=False, slots=True)
-class _Round:
-    """What happened in one iteration, sampled or not."""
-
-    iteration: int
-    steps: list[events.Step]
 
 
 @dataclass(eq=False)
 class Column:
     """All that was read in one iteration. The norms lie in arrays, since a model may have thousands of parameters."""
 
-    round: _Round
+    round: Round
     losses: dict[LossRecord, float] = field(default_factory=dict)
     shares: dict[LossRecord, tuple[list[events.Parameter], array[float]]] = field(default_factory=dict)
     is_finite: bool = True
@@ -74,7 +67,8 @@ def _packed(norms: Sequence[float | None]) -> array[float]:
 
 
 class History:
-    def __init__(self, clock: Clock, losses: Losses) -> None:
+    def __init__(self, clock: Clock, losses: Losses, timeline: Timeline) -> None:
+        self.rounds = Rounds(clock, timeline)
         self.columns: list[Column] = []  # in order
         self.checked = 0  # the iterations in which gradients were read, including those that were dropped since
         self.changed: dict[Column, None] = {}  # since they were last handed out; a writer takes them from here
@@ -84,9 +78,6 @@ class History:
         self._clock = clock
         self._losses = losses
         self._measured: dict[object, events.Measured] = {}  # since the latest update, the last for each loss
-        # A device's sample comes an iteration late, so what held at the time of each update is kept for a while.
-        self._rounds = collections.deque([_Round(-1, [])], maxlen=RECENT_ROUNDS)
-        self._round_of_hand_update: weakref.WeakKeyDictionary[object, _Round] = weakref.WeakKeyDictionary()
         self._measured_before: weakref.WeakKeyDictionary[object, list[events.Measured]] = weakref.WeakKeyDictionary()
 
     def on_measured(self, event: events.Measured) -> None:
@@ -94,34 +85,21 @@ class History:
             self._measured[tuple((root.name, root.stack) for root in event.flow.roots)] = event
 
     def on_step(self, event: events.Step) -> None:
-        self._note(event).steps.append(event)
+        self.rounds.add_step(event)
+        if self._measured:
+            self._hand_over_measures(event)
 
     def on_hand_update(self, event: events.HandUpdate) -> None:
-        self._round_of_hand_update[event] = self._note(event)
-
-    def _note(self, update: events.Step | events.HandUpdate) -> _Round:
-        """Give the update what was measured for it, and return the round that it belongs to."""
+        self.rounds.add_hand_update(event)
         if self._measured:
-            self._measured_before[update] = list(self._measured.values())
-            self._measured.clear()
-        iteration = self._clock.total - 1
-        if iteration != self._rounds[-1].iteration:
-            self._rounds.append(_Round(iteration, []))
-        return self._rounds[-1]
+            self._hand_over_measures(event)
 
-    def recent_steps(self) -> Iterator[events.Step]:
-        """Yield the steps of the latest iterations, the latest first."""
-        for its_round in reversed(self._rounds):
-            yield from reversed(its_round.steps)
-
-    def _round_of(self, update: events.Step | events.HandUpdate) -> _Round | None:
-        for its_round in reversed(self._rounds):
-            if update in its_round.steps:
-                return its_round
-        return self._round_of_hand_update.get(update)
+    def _hand_over_measures(self, update: events.Step | events.HandUpdate) -> None:
+        self._measured_before[update] = list(self._measured.values())
+        self._measured.clear()
 
     def on_sample(self, event: events.Sample) -> None:
-        its_round = self._round_of(event.update)
+        its_round = self.rounds.of(event.update)
         if its_round is None:  # this probe was not recording then
             return
         measures = self._measured_before.pop(event.update, None)
@@ -148,12 +126,12 @@ class History:
                 if record is not None:
                     yield record, norms
 
-    def _column_of(self, its_round: _Round) -> Column:
+    def _column_of(self, its_round: Round) -> Column:
         for column in reversed(self.columns[-2:]):
             if column.round is its_round:
                 return column
         if self.columns and its_round.iteration <= self.columns[-1].iteration:
-            # The clock began anew, as it does when an optimizer's steps follow updates by hand.
+            # The clock began anew, as when steps follow updates by hand, or it missed a new optimizer's first step.
             self.columns = [column for column in self.columns if column.iteration < its_round.iteration]
         self.columns.append(Column(its_round))
         if len(self.columns) > MOST_COLUMNS:

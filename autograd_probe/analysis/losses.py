@@ -72,6 +72,7 @@ class Losses:
         self.limits: dict[str, None] = {}
         self.any_backward = False  # backward() has been called, and not only grad()
         self._ledger = ledger
+        self._renamed: dict[tuple[str, Stack | None], LossRecord] = {}  # by the names that later terms may still bear
         self._outcomes: dict[Outcome, dict[events.Parameter, None]] = collections.defaultdict(dict)
         self._flows_since_split = 0
         self._unlinked: list[events.Flow] = []
@@ -86,7 +87,7 @@ class Losses:
         if (name, stack) in self.records:
             return
         for key in [key for key, record in self.records.items() if record.stack is stack]:
-            record = self.records.pop(key)
+            record = self._renamed[key] = self.records.pop(key)
             record.name = name
             self.records[name, stack] = record
 
@@ -115,7 +116,8 @@ class Losses:
 
     def known_record(self, term: events.Term) -> LossRecord | None:
         """Return None for the output of a grad() that has not proved to be a loss."""
-        return self.records.get((term.name, term.stack))
+        key = term.name, term.stack
+        return self.records.get(key) or self._renamed.get(key)
 
     def unknown_for(self, term: events.Term) -> Iterator[events.Parameter]:
         """Yield the parameters for which some backward left the fate of the term, or of a part of it, unknown."""

@@ -38,7 +38,7 @@ class Program:
         self.zeros = Zeros()
         self.clips = Clips(self.clock)
         self.timeline = Timeline()
-        self.history = History(self.clock, self.losses)
+        self.history = History(self.clock, self.losses, self.timeline)
         self.modules: dict[events.Module, None] = {}  # only the outermost
         self.optimizers: dict[events.Optimizer, None] = {}
         self.memory = Memory()

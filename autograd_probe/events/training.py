@@ -79,6 +79,7 @@ class Clipped:
     parameters: list[Parameter] = field(default_factory=list)  # those that it is given, apart from frozen ones
     found: list[Parameter] = field(default_factory=list)  # those among them that have a `.grad`
     were_applied: bool = False  # a step has already applied all of those gradients
+    follows_gap: bool = False  # no backward has been seen since recording began or went on
     lack: str = ""  # why it got no parameter: a spent iterator, an empty one, or values in their place
 
 

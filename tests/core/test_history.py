@@ -352,3 +352,85 @@ def test_a_clip_after_the_step_is_found_whenever_it_first_runs(run, first_clip):
     """
     (finding,) = run(source).report.findings
     assert finding.code == "ineffective-clip" and "already applied" in str(finding)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("has_turn", ["step % 7 == 6", "step >= 12"])
+def test_a_second_optimizers_samples_belong_to_the_iteration_of_its_step(run, has_turn, is_first):
+    steps = [f"if {has_turn}: second.step()", "main.step()"][:: 1 if is_first else -1]
+    source = f"""
+        one, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+        main, second = torch.optim.SGD([one], lr=1e-9), torch.optim.SGD([other], lr=1e-9)
+        for step in range(40):
+            main.zero_grad(); second.zero_grad()
+            loss = ((one + other) * (step + 1.0)).sum()
+            loss.backward()
+            {steps[0]}
+            {steps[1]}
+    """
+    history = run(source).report.history
+    for series, factor in (history.gradients["one"], 1), (history.gradients["other"], 1), (history.losses["loss"], 2):
+        read = {iteration: value for iteration, value in zip(history.iterations, series, strict=True) if value}
+        assert len(read) >= 4 and read == pytest.approx({iteration: factor * (iteration + 1) for iteration in read})
+
+
+def test_an_optimizer_that_takes_over_doubles_no_loss(run):
+    source = """
+        weight = nn.Parameter(torch.ones(1))
+        for phase in range(3):
+            optimizer = torch.optim.SGD([weight], lr=1e-9)
+            for step in range(10):
+                loss = (3 * weight).sum()
+                optimizer.zero_grad(); loss.backward(); optimizer.step()
+    """
+    assert set(run(source).report.history.losses["loss"]) - {None} == {3}
+
+
+def test_a_rare_step_that_spoils_a_weight_before_the_main_step_has_its_own_iteration(run):
+    source = """
+        one, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+        main, rare = torch.optim.SGD([one], lr=0.01), torch.optim.SGD([other], lr=float("inf"))
+        for step in range(12):
+            main.zero_grad(); rare.zero_grad(); (one + other).sum().backward()
+            if step == 7:
+                rare.step()
+            main.step()
+    """
+    (finding,) = [each for each in run(source).report.findings if each.code == "nonfinite-update"]
+    assert finding.iteration == 7
+
+
+def test_a_loss_that_is_named_once_keeps_its_later_values():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1e-9)
+    with probe(log=None) as probed:
+        for step in range(15):
+            optimizer.zero_grad()
+            fit = (3 * weight).sum()
+            if step == 7:
+                probed.name(data_term=fit)
+            fit.backward()
+            optimizer.step()
+    assert probed.report.history.losses == {"data_term": [3] * 6}
+
+
+CLIPPING = """
+model = nn.Linear(4, 1); optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(80):
+    optimizer.zero_grad(); model(torch.ones(4)).sum().backward()
+    {}
+    {}
+"""
+
+
+@pytest.mark.parametrize("steps", ["auto", range(40, 50), range(0, 80, 40)])
+def test_a_clip_after_an_unrecorded_step_is_not_said_to_come_before_a_backward(run, steps):
+    source = CLIPPING.format("optimizer.step()", "if step > 30: nn.utils.clip_grad_norm_(model.parameters(), 0.1)")
+    messages = [finding.message for finding in run(source, steps=steps).report.findings]
+    assert len(messages) == (steps != range(0, 80, 40)) and all("already applied" in each for each in messages)
+
+
+@pytest.mark.parametrize(("last", "codes"), [(40, ["ineffective-clip"]), (79, [])])
+def test_a_bound_that_shrinks_is_a_fault_once_it_is_negative(run, last, codes):
+    source = CLIPPING.format(f"nn.utils.clip_grad_norm_(model.parameters(), 1 - step / {last})", "optimizer.step()")
+    assert run(source).codes == codes

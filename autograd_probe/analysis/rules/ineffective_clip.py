@@ -119,8 +119,8 @@ class IneffectiveClip(Rule):
 
 
 def _worst_miss(line: ClipLine) -> Miss | None:
-    """A line that has worked is no fault where it finds nothing, unless it worked only until its iterator ran out."""
-    kinds = ("spent",) if line.has_worked else _KINDS
+    """A line that has worked is no fault where it finds nothing, unless its iterator or its bound has run out."""
+    kinds = ("spent", "negative") if line.has_worked else _KINDS
     return next((line.misses[kind] for kind in kinds if kind in line.misses), None)
 
 

@@ -86,7 +86,7 @@ class NonfiniteLoss(Rule):
         if origin is None:
             repair = (
                 "run with deep=True to find the operation; "
-                "look for an empty mean, a log or a division by zero, or bad data"
+                "look for an empty mean, a log or a division by zero, bad data, or a frozen weight"
             )
         else:
             operation = f"{operation_name(origin.name)} on {where(origin.stack)}"
@@ -94,7 +94,7 @@ class NonfiniteLoss(Rule):
         iteration = self._iteration_at(event.serial)
         return self.finding(
             "warning",
-            f"{listed(names)} became NaN or infinite in iteration {iteration}, while the weights were finite",
+            f"{listed(names)} became NaN or infinite in iteration {iteration}, while the trained weights were finite",
             sites=present(
                 operation_site(origin, "origin", "made the first value that is not finite"),
                 *(site(term.stack, "loss", f"{term.name} is not finite") for term in event.terms[:2]),

@@ -23,7 +23,7 @@ class NonfiniteUpdate(Rule):
         self._overwritten: set[events.Parameter] = set()  # by other code, since the first step
 
     def _latest_steps(self) -> Iterator[events.Step]:
-        return (step for step in self.program.history.recent_steps() if not step.skipped)
+        return (step for step in self.program.history.rounds.recent_steps() if not step.skipped)
 
     def on_overwritten(self, event: events.Overwritten) -> None:
         if event.parameter not in self._overwritten and any(self._latest_steps()):
@@ -47,7 +47,8 @@ class NonfiniteUpdate(Rule):
     def _finding(self, step: events.Step, parameters: Sequence[events.Parameter], dtype: str) -> Finding:
         """Without a dtype, the weights were not read around this step."""
         clock, optimizer = self.program.clock, step.optimizer
-        iteration = clock.number_of(clock.index_at(step.serial) - 1)
+        its_round = self.program.history.rounds.of(step)
+        iteration = its_round.iteration if its_round else clock.number_of(clock.index_at(step.serial) - 1)
         made = "made" if dtype else "probably made"
         help: list[Advice] = ["lower the learning rate, and check it and the optimizer's other options for NaN or zero"]
         notes = []

@@ -108,7 +108,9 @@ class Clipping(Part):
                 if tensor.grad is not None:
                     event.found.append(leaf.record)
         held = self.gradients.holding.intersection(event.found)
-        event.were_applied = bool(held) and held <= self.gradients.stepped
+        # Of a step during the sleep of steps="auto", only `used_up` knows.
+        event.were_applied = bool(held) and (held <= self.gradients.stepped or held <= self.gradients.used_up)
+        event.follows_gap = self.gradients.reading is self.gradients.reading_before_gap
         if call.is_spent:
             event.lack = "spent"
         elif not count:

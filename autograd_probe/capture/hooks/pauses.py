@@ -21,6 +21,7 @@ class Pauses(Part):
     @guarded
     def pause_within_block(self) -> None:
         self.gradients.forget(list(self.gradients.holding))
+        self.gradients.reading_before_gap = self.gradients.reading
         for known in self.optimizers.all_known():
             known.version = None  # any optimizer may move it meanwhile, so a new one will be no sign of a step
         self._has_paused = True

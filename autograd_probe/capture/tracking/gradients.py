@@ -28,6 +28,7 @@ class Gradients(Part):
 
     def setup(self) -> None:
         self.reading = events.Reading()  # the gradients as the latest backward left them
+        self.reading_before_gap = self.reading  # the one at which recording last paused, or began
         self.holding: set[events.Parameter] = set()  # the ledger lists something in these parameters' `.grad`
         self.stepped: set[events.Parameter] = set()  # those among them whose `.grad` a step has applied
         self.used_up: set[events.Parameter] = set()  # nothing has come to their `.grad` since a step applied it
