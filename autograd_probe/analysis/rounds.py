@@ -60,7 +60,7 @@ class Rounds:
     def of(self, update: events.Step | events.HandUpdate) -> Round | None:
         """Return None if the update was not recorded, or is not recent."""
         for each in reversed(self._rounds):
-            if update in reversed(each.steps):
+            if any(step is update for step in reversed(each.steps)):
                 return each
         return self._of_hand_update.get(update)
 

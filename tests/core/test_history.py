@@ -376,14 +376,15 @@ def test_a_second_optimizers_samples_belong_to_the_iteration_of_its_step(run, ha
 
 def test_an_optimizer_that_takes_over_doubles_no_loss(run):
     source = """
-        weight = nn.Parameter(torch.ones(1))
-        for phase in range(3):
+        weights = nn.ParameterList([torch.ones(1), torch.ones(1)])
+        for weight, steps in zip(weights, (2, 10)):  # the change comes where each iteration is sampled
             optimizer = torch.optim.SGD([weight], lr=1e-9)
-            for step in range(10):
+            for step in range(steps):
                 loss = (3 * weight).sum()
                 optimizer.zero_grad(); loss.backward(); optimizer.step()
     """
-    assert set(run(source).report.history.losses["loss"]) - {None} == {3}
+    losses = run(source).report.history.losses
+    assert {value for series in losses.values() for value in series} - {None} == {3}
 
 
 def test_a_rare_step_that_spoils_a_weight_before_the_main_step_has_its_own_iteration(run):
