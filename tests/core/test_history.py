@@ -376,15 +376,14 @@ def test_a_second_optimizers_samples_belong_to_the_iteration_of_its_step(run, ha
 
 def test_an_optimizer_that_takes_over_doubles_no_loss(run):
     source = """
-        weights = nn.ParameterList([torch.ones(1), torch.ones(1)])
-        for weight, steps in zip(weights, (2, 10)):  # the change comes where each iteration is sampled
-            optimizer = torch.optim.SGD([weight], lr=1e-9)
-            for step in range(steps):
-                loss = (3 * weight).sum()
-                optimizer.zero_grad(); loss.backward(); optimizer.step()
+        one, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+        first, second = torch.optim.SGD([one], lr=1e-9), torch.optim.SGD([other], lr=1e-9)
+        for step in range(11):
+            loss = (1.5 * (one + other)).sum()
+            first.zero_grad(); second.zero_grad(); loss.backward()
+            (first if step < 5 else second).step()
     """
-    losses = run(source).report.history.losses
-    assert {value for series in losses.values() for value in series} - {None} == {3}
+    assert run(source).report.history.losses["loss"] == [3] * 6
 
 
 def test_a_rare_step_that_spoils_a_weight_before_the_main_step_has_its_own_iteration(run):
