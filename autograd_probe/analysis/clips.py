@@ -73,16 +73,14 @@ class Clips:
     def on_backward(self, backward: events.Backward) -> None:
         if backward.outer:
             return
+        since = self._backward.serial if self._backward else -1
         for line, step in self._unclipped_after.items():
             given = line.latest.parameters
-            if step and given and not any(self._has_stepped(owner) for each in given for owner in each.owners):
+            owners = (owner for each in given for owner in each.owners)
+            if step and given and not any(self._clock.stepped_since(since, owner) for owner in owners):
                 line.misses["elsewhere"] = Miss("elsewhere", line.latest, step, step.parameters, self._backward)
         self._unclipped_after.clear()
         self._backward = backward
-
-    def _has_stepped(self, optimizer: events.Optimizer) -> bool:
-        """Whether it has since the latest backward."""
-        return self._clock.latest.get(optimizer, -1) > (self._backward.serial if self._backward else -1)
 
     def on_deposited(self, event: events.Deposited) -> None:
         self._unbind(event.parameters)

@@ -50,6 +50,12 @@ class Clock:
         _, missed = self._stretches[bisect.bisect_right(self._stretches, index, key=lambda stretch: stretch[0]) - 1]
         return index + missed
 
+    def stepped_since(self, serial: int, optimizer: events.Optimizer | None = None) -> bool:
+        """Tell whether the optimizer, or else any, has stepped after the event with that serial."""
+        if optimizer is None:
+            return any(at > serial for at in self.latest.values())
+        return optimizer in self.latest and self.latest[optimizer] > serial
+
     def note_waking(self) -> None:
         """The next iteration is recorded, after some that were not."""
         self._stretches.append((self.iterations, self.total - self.iterations))

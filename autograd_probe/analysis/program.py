@@ -97,10 +97,6 @@ class Program:
         """Return the limits that may have hidden a cell or a finding."""
         return [*self.gaps.sentences(), *self.limits, *self.losses.limits, *self.zeros.sentences()]
 
-    def stepped_since(self, serial: int, optimizer: events.Optimizer | None = None) -> bool:
-        """Tell whether the optimizer, or else any, has stepped after the event with that serial."""
-        return any(at > serial for stepper, at in self.clock.latest.items() if optimizer in (None, stepper))
-
     def name_of(self, optimizer: events.Optimizer) -> str:
         """Return the name by which messages and tables call the optimizer."""
         return self.qualified_names().get(optimizer, optimizer.name)

@@ -60,7 +60,7 @@ def repairs_after_step(program: Program, failure: events.Freed, shared: events.R
     if _share_only_a_compiled_graph(failure, shared):
         return [_compile_apart(failure, shared)]
     owners = _owners(shared.below)
-    if not any(program.stepped_since(earlier.serial, owner) for owner in owners):
+    if not any(program.clock.stepped_since(earlier.serial, owner) for owner in owners):
         return [_first_loss_kept_out(program, failure, shared)]
 
     again = reuse.forward_again(failure, max(program.clock.latest.values()))
@@ -172,7 +172,7 @@ def _first_loss_kept_out(program: Program, failure: events.Freed, shared: events
     if first_use and detach_rewrites.is_read_once_before(first_use, earlier.stack, shared.holdings):
         detach = detach_rewrites.detached_at_uses([first_use], shared.holdings)
         return Repair(f"{condition}, detach {name} on {where(first_use, failure.stack)}", *detach)
-    stepped = [each for each in program.optimizers if program.stepped_since(earlier.serial, each)]
+    stepped = [each for each in program.optimizers if program.clock.stepped_since(earlier.serial, each)]
     return Repair(f"{condition}, give it {name}.detach(), or inputs=", with_inputs(earlier, _owned_by(stepped)))
 
 

@@ -85,7 +85,7 @@ class GraphFreed(Rule):
             return _repairs_for_grad(earlier, later)
         if shared.link is None and loss_of(earlier) == loss_of(later):
             return self._repairs_for_same_loss(failure, earlier)
-        if self.program.stepped_since(earlier.serial):
+        if self.program.clock.stepped_since(earlier.serial):
             return shared_forward.repairs_after_step(self.program, failure, shared)
         if failure.next_error:
             return [self._forward_again(failure, earlier, f"compute {reuse.shared_name(shared)} again after the write")]
@@ -100,7 +100,7 @@ class GraphFreed(Rule):
         name = reuse.shared_name(shared)
         title = f"{made} ran once, and its graph serves one backward; compute {name} again before each"
         repairs: list[Advice] = [self._forward_again(failure, earlier, title)]
-        if not self.program.stepped_since(earlier.serial) and failure.next_error is None:
+        if not self.program.clock.stepped_since(earlier.serial) and failure.next_error is None:
             retained = rewrites.with_keyword(earlier.stack.innermost, "retain_graph", "True")
             repairs.append(Repair("or, if no step comes between them, keep the graph", retained))
 

@@ -161,7 +161,7 @@ class ScalerFailed(Rule):
         shares = [share for share in backward.flow.shares if not owned.isdisjoint(share.parameters)]
         if clear is not None and clear.stack is not None and any(share.state in ARRIVING for share in shares):
             cause = site(clear.stack, "cleared", "cleared them")
-            if self.program.stepped_since(backward.serial, optimizer):
+            if self.program.clock.stepped_since(backward.serial, optimizer):
                 help = "where you skip a backward, skip the step and the update too"
                 return f"{message}, since no backward has run after they were cleared", cause, [help]
             moved = step_rewrites.moved_clear(clear.stack, backward.stack, after=False)
